@@ -1,0 +1,1 @@
+//! The one integration-test binary: linking DataFusion is slow, so every suite is a module of it.
