@@ -1,1 +1,6 @@
 //! The one integration-test binary: linking DataFusion is slow, so every suite is a module of it.
+
+mod arrays;
+mod gpu;
+mod kernels;
+mod random;

@@ -1,0 +1,189 @@
+//! A table's rows in device memory.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use datafusion::common::{Result, assert_or_internal_err, exec_err};
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+use itertools::Itertools;
+
+use super::download::{self, Downloaded};
+use super::{DeviceArray, upload};
+use crate::device::{Device, Stream};
+
+/// About how much is brought to the host at a time.
+const DOWNLOAD_BYTES: usize = 16 << 20;
+
+/// Columns of equal length on one device: the counterpart of a [`RecordBatch`].
+#[derive(Clone, Debug)]
+pub struct DeviceBatch {
+    device: Arc<Device>,
+    schema: SchemaRef,
+    columns: Arc<[DeviceArray]>,
+    num_rows: usize,
+}
+
+impl DeviceBatch {
+    pub(crate) fn try_new(
+        device: Arc<Device>,
+        schema: SchemaRef,
+        columns: Vec<DeviceArray>,
+        num_rows: usize,
+    ) -> Result<Self> {
+        let expected = schema
+            .fields()
+            .iter()
+            .map(|field| (field.data_type(), num_rows));
+        assert_or_internal_err!(
+            columns
+                .iter()
+                .map(|column| (&column.data_type, column.len))
+                .eq(expected),
+            "The columns are not {num_rows} rows of {schema}"
+        );
+        Ok(Self {
+            device,
+            schema,
+            columns: columns.into(),
+            num_rows,
+        })
+    }
+
+    /// Copies `batch` to `device`.
+    pub async fn upload(device: &Arc<Device>, batch: &RecordBatch) -> Result<Self> {
+        let batch = batch.clone();
+        device
+            .run(move |stream| Self::upload_on(stream, &batch))
+            .await
+    }
+
+    /// [`DeviceBatch::upload`] as part of a job.
+    #[doc(hidden)]
+    pub fn upload_on(stream: &Stream, batch: &RecordBatch) -> Result<Self> {
+        let columns = upload::arrays(stream, batch.columns())?;
+        Self::try_new(
+            Arc::clone(stream.device()),
+            batch.schema(),
+            columns,
+            batch.num_rows(),
+        )
+    }
+
+    /// The device that holds the columns.
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    /// The columns' names and types.
+    pub fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    /// The columns.
+    pub fn columns(&self) -> &[DeviceArray] {
+        &self.columns
+    }
+
+    /// The number of rows.
+    pub fn num_rows(&self) -> usize {
+        self.num_rows
+    }
+
+    /// The columns at `indices`.
+    pub fn project(&self, indices: &[usize]) -> Result<Self> {
+        let schema = Arc::new(self.schema.project(indices)?);
+        let columns = indices
+            .iter()
+            .map(|index| self.columns[*index].clone())
+            .collect();
+        Ok(Self {
+            schema,
+            columns,
+            ..self.clone()
+        })
+    }
+
+    /// The same columns under `schema`, which must have their types.
+    pub fn with_schema(&self, schema: SchemaRef) -> Result<Self> {
+        Self::try_new(
+            Arc::clone(&self.device),
+            schema,
+            self.columns.to_vec(),
+            self.num_rows,
+        )
+    }
+
+    /// The `len` rows from `offset`, without a copy.
+    ///
+    /// # Panics
+    /// If they are not within the batch.
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        assert!(offset + len <= self.num_rows);
+        let columns = self
+            .columns
+            .iter()
+            .map(|column| column.slice(offset, len))
+            .collect();
+        Self {
+            columns,
+            num_rows: len,
+            ..self.clone()
+        }
+    }
+
+    /// Brings the rows to the host, as batches of at most `batch_size` rows that each own their
+    /// memory. Only a few megabytes are fetched ahead of the reader.
+    pub fn download(self, batch_size: usize) -> BoxStream<'static, Result<RecordBatch>> {
+        let (rows, batch_size) = (self.num_rows, batch_size.max(1));
+        let bytes: usize = self
+            .columns
+            .iter()
+            .map(DeviceArray::approximate_bytes)
+            .sum();
+        let window = rows.div_ceil(bytes.div_ceil(DOWNLOAD_BYTES).max(1));
+        let window = window
+            .max(1)
+            .div_ceil(batch_size)
+            .saturating_mul(batch_size);
+        let windows = (0..rows)
+            .step_by(window)
+            .map(move |at| at..at + window.min(rows - at));
+        self.download_windows(windows.collect_vec(), batch_size, 2)
+    }
+
+    fn download_windows(
+        self,
+        windows: Vec<Range<usize>>,
+        batch_size: usize,
+        ahead: usize,
+    ) -> BoxStream<'static, Result<RecordBatch>> {
+        let fetch = move |rows: Range<usize>| {
+            let batch = self.clone();
+            async move {
+                let (job, wanted) = (batch.clone(), rows.clone());
+                let run = move |stream: &Stream| download::rows(stream, &job, wanted, batch_size);
+                let only = |result| stream::iter([result]).boxed();
+                match batch.device.run(run).await {
+                    Ok(Downloaded::Batches(batches)) => stream::iter(batches).map(Ok).boxed(),
+                    Ok(Downloaded::TooLarge) if rows.len() == 1 => only(exec_err!(
+                        "One row holds more than 2 GiB of strings in one column"
+                    )),
+                    Ok(Downloaded::TooLarge) => {
+                        let middle = rows.start.midpoint(rows.end);
+                        let halves = vec![rows.start..middle, middle..rows.end];
+                        batch.download_windows(halves, batch_size, 1)
+                    }
+                    Err(error) => only(Err(error)),
+                }
+            }
+        };
+        stream::iter(windows)
+            .map(fetch)
+            .buffered(ahead)
+            .flatten()
+            .boxed()
+    }
+}

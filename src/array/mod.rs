@@ -1,0 +1,220 @@
+//! Columns in device memory, and their way to and from Arrow.
+//!
+//! An array's [`Layout`] is usually the one that Arrow gives its type, but a producer may leave a
+//! cheaper one, and Arrow's is made when the array is downloaded. Kernels go by the layout:
+//!
+//! | type | may also be laid out as |
+//! | --- | --- |
+//! | `Utf8`, `Binary` and their large forms | `Views` |
+//! | `FixedSizeList`, list views | `List` |
+//! | `Dictionary` | its value type, one value a row |
+
+mod batch;
+mod download;
+mod strings;
+mod upload;
+
+use std::ops::Range;
+
+use arrow::datatypes::DataType;
+
+pub use batch::DeviceBatch;
+pub(crate) use strings::MODULE as STRINGS_MODULE;
+pub(crate) use upload::fixed_width;
+
+use crate::device::DeviceBuffer;
+
+/// The size of one string view, in bytes.
+pub const VIEW_BYTES: usize = 16;
+
+/// A column in device memory. Cloning and slicing share its buffers.
+#[derive(Clone, Debug)]
+pub struct DeviceArray {
+    pub(crate) data_type: DataType,
+    pub(crate) len: usize,
+    /// Absent when no row is null.
+    pub(crate) validity: Option<Bitmap>,
+    pub(crate) layout: Layout,
+}
+
+/// Where an array's values are. Each buffer, and each child of a struct or a fixed list, starts at
+/// the array's first row.
+#[derive(Clone, Debug)]
+pub enum Layout {
+    /// No values.
+    Null,
+    /// Booleans.
+    Bits(Bitmap),
+    /// Values of `width` bytes each.
+    Fixed { values: DeviceBuffer, width: usize },
+    /// Strings, end to end.
+    Strings {
+        offsets: Offsets,
+        bytes: DeviceBuffer,
+    },
+    /// Arrow's string views. Those of null rows are valid too.
+    Views {
+        views: DeviceBuffer,
+        data: Vec<DeviceBuffer>,
+    },
+    /// Lists and maps.
+    List {
+        offsets: Offsets,
+        child: Box<DeviceArray>,
+    },
+    /// Lists of `size` values each.
+    FixedList {
+        size: usize,
+        child: Box<DeviceArray>,
+    },
+    /// One child for each field.
+    Struct(Vec<DeviceArray>),
+    /// Keys of `width` bytes each into `values`.
+    Dictionary {
+        keys: DeviceBuffer,
+        width: usize,
+        values: Box<DeviceArray>,
+    },
+}
+
+/// Bits, least significant first.
+#[derive(Clone, Debug)]
+pub struct Bitmap {
+    /// Starts on a 4-byte boundary.
+    pub buffer: DeviceBuffer,
+    /// The first row's bit.
+    pub offset: usize,
+}
+
+/// One more offset than there are rows. The first need not be zero.
+#[derive(Clone, Debug)]
+pub struct Offsets {
+    /// Signed integers.
+    pub buffer: DeviceBuffer,
+    /// 4 or 8.
+    pub width: usize,
+}
+
+impl Bitmap {
+    /// The bits of `buffer` from its start.
+    pub fn new(buffer: DeviceBuffer) -> Self {
+        Self { buffer, offset: 0 }
+    }
+
+    fn skip(&self, rows: usize) -> Self {
+        Self {
+            buffer: self.buffer.clone(),
+            offset: self.offset + rows,
+        }
+    }
+}
+
+impl Offsets {
+    fn slice(&self, rows: &Range<usize>) -> Self {
+        let buffer = self
+            .buffer
+            .slice(scaled(&(rows.start..rows.end + 1), self.width));
+        Self {
+            buffer,
+            width: self.width,
+        }
+    }
+}
+
+fn scaled(rows: &Range<usize>, by: usize) -> Range<usize> {
+    rows.start * by..rows.end * by
+}
+
+impl DeviceArray {
+    /// The Arrow type.
+    pub fn data_type(&self) -> &DataType {
+        &self.data_type
+    }
+
+    /// The number of rows.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no rows.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether arrays of this type can be on the device.
+    pub fn supports(data_type: &DataType) -> bool {
+        use DataType::*;
+        match data_type {
+            Union(..) | RunEndEncoded(..) => false,
+            List(item) | LargeList(item) | ListView(item) | LargeListView(item) => {
+                Self::supports(item.data_type())
+            }
+            FixedSizeList(item, _) | Map(item, _) => Self::supports(item.data_type()),
+            Struct(fields) => fields.iter().all(|field| Self::supports(field.data_type())),
+            Dictionary(_, values) => Self::supports(values),
+            _ => true,
+        }
+    }
+
+    /// The `len` rows from `offset`.
+    ///
+    /// # Panics
+    /// If they are not within the array.
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        assert!(
+            offset + len <= self.len,
+            "rows {offset}+{len} are not within {}",
+            self.len
+        );
+        let rows = &(offset..offset + len);
+        let mut layout = self.layout.clone();
+        match &mut layout {
+            Layout::Null => {}
+            Layout::Bits(bits) => *bits = bits.skip(offset),
+            Layout::Fixed {
+                values: slots,
+                width,
+            }
+            | Layout::Dictionary {
+                keys: slots, width, ..
+            } => {
+                *slots = slots.slice(scaled(rows, *width));
+            }
+            Layout::Views { views, .. } => *views = views.slice(scaled(rows, VIEW_BYTES)),
+            Layout::Strings { offsets, .. } | Layout::List { offsets, .. } => {
+                *offsets = offsets.slice(rows);
+            }
+            Layout::FixedList { size, child } => **child = child.slice(offset * *size, len * *size),
+            Layout::Struct(fields) => {
+                fields
+                    .iter_mut()
+                    .for_each(|field| *field = field.slice(offset, len));
+            }
+        }
+        let validity = self.validity.as_ref().map(|bits| bits.skip(offset));
+        Self {
+            data_type: self.data_type.clone(),
+            len,
+            validity,
+            layout,
+        }
+    }
+
+    /// Roughly the bytes that the array takes. It leaves out the data of views, which columns may
+    /// share, and counts all of a sliced array's strings and list values.
+    pub fn approximate_bytes(&self) -> usize {
+        let bitmap = self.len.div_ceil(8);
+        let values = match &self.layout {
+            Layout::Null => 0,
+            Layout::Bits(_) => bitmap,
+            Layout::Fixed { values, .. } => values.len(),
+            Layout::Strings { offsets, bytes } => offsets.buffer.len() + bytes.len(),
+            Layout::Views { views, .. } => views.len(),
+            Layout::List { offsets, child } => offsets.buffer.len() + child.approximate_bytes(),
+            Layout::FixedList { child, .. } => child.approximate_bytes(),
+            Layout::Struct(fields) => fields.iter().map(Self::approximate_bytes).sum(),
+            Layout::Dictionary { keys, values, .. } => keys.len() + values.approximate_bytes(),
+        };
+        values + self.validity.as_ref().map_or(0, |_| bitmap)
+    }
+}

@@ -1,0 +1,154 @@
+//! The GPU: its context, memory, streams and kernels. Nothing above this layer calls CUDA.
+//!
+//! Device work is written as plain functions over a [`Stream`], which may wait for it.
+//! [`Device::run`] takes such a function off Tokio's workers and gives its completion as a Future.
+//! A job ends when the device has finished it, so whatever it returns is ready for any other job.
+
+mod cache;
+mod driver;
+mod memory;
+mod module;
+mod nvrtc;
+mod pinned;
+mod probe;
+mod ring;
+mod shared;
+mod stream;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::{DataFusionError, Result};
+use parking_lot::Mutex;
+
+pub use driver::Attributes;
+pub use memory::{Arena, DeviceBuffer, MemoryUse, PADDING};
+pub(crate) use module::source;
+pub use module::{Header, Kernel, Module};
+pub use nvrtc::Nvrtc;
+pub use ring::Reader;
+pub(crate) use shared::shared;
+pub use shared::{Array, Ptr, Report};
+pub use stream::{Grid, Stream};
+
+use driver::Context;
+use memory::Pool;
+use module::LoadedModules;
+use ring::Ring;
+use stream::Lane;
+
+static DEVICES: Mutex<BTreeMap<usize, Arc<Device>>> = Mutex::new(BTreeMap::new());
+
+/// One GPU's runtime. A process has one for each card that it uses, shared by all sessions.
+pub struct Device {
+    context: Context,
+    attributes: Attributes,
+    pool: Arc<Pool>,
+    ring: Ring,
+    modules: LoadedModules,
+    idle_lanes: Mutex<Vec<Lane>>,
+}
+
+impl Device {
+    /// The runtime of card `ordinal`, started on first use. The error says what is missing.
+    pub async fn get(ordinal: usize) -> Result<Arc<Self>> {
+        match Self::started(ordinal) {
+            Some(device) => Ok(device),
+            None => off_runtime(move || Self::get_blocking(ordinal)).await,
+        }
+    }
+
+    /// [`Device::get`] for threads that may block.
+    pub fn get_blocking(ordinal: usize) -> Result<Arc<Self>> {
+        static STARTING: Mutex<()> = Mutex::new(());
+        let _starting = STARTING.lock();
+        if let Some(device) = Self::started(ordinal) {
+            return Ok(device);
+        }
+        let card = probe::card(ordinal).map_err(|missing| {
+            DataFusionError::Execution(format!("The GPU cannot be used: {missing}"))
+        })?;
+        let context = Context::retain_primary(card.handle)?;
+        let _current = context.enter()?;
+        let device = Arc::new(Self {
+            context,
+            pool: Arc::new(Pool::try_new(context, card.handle, &card.attributes)?),
+            ring: Ring::try_new(context)?,
+            modules: LoadedModules::new(card.nvrtc, card.attributes.architecture),
+            attributes: card.attributes,
+            idle_lanes: Mutex::default(),
+        });
+        DEVICES.lock().insert(ordinal, Arc::clone(&device));
+        Ok(device)
+    }
+
+    fn started(ordinal: usize) -> Option<Arc<Self>> {
+        DEVICES.lock().get(&ordinal).cloned()
+    }
+
+    /// Says what keeps card `ordinal` from being used, without creating a context.
+    #[doc(hidden)]
+    pub fn probe(ordinal: usize) -> Result<(), String> {
+        probe::card(ordinal).map(drop)
+    }
+
+    /// Whether this process has already paid for the card's context.
+    #[doc(hidden)]
+    pub fn is_warm(ordinal: usize) -> bool {
+        Self::started(ordinal).is_some()
+    }
+
+    /// The card's sizes and limits.
+    #[doc(hidden)]
+    pub fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
+
+    /// Runs `job` on a stream of its own, off Tokio's workers, until the device has finished it.
+    #[doc(hidden)]
+    pub async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        job: impl FnOnce(&Stream) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let device = Arc::clone(self);
+        off_runtime(move || device.run_blocking(job)).await
+    }
+
+    /// [`Device::run`] on the calling thread.
+    #[doc(hidden)]
+    pub fn run_blocking<T>(self: &Arc<Self>, job: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
+        let stream = Stream::open(self)?;
+        let output = job(&stream)?;
+        stream.wait()?;
+        Ok(output)
+    }
+
+    /// The device memory that buffers hold now, and the most they held since the last call.
+    pub fn take_memory_use(&self) -> MemoryUse {
+        self.pool.take_use()
+    }
+
+    /// Hands pooled memory that no buffer uses back to the driver.
+    pub fn release_idle_memory(&self) -> Result<()> {
+        self.pool.release_idle()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device")
+            .field(&self.attributes.name)
+            .finish()
+    }
+}
+
+async fn off_runtime<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    SpawnedTask::spawn_blocking(work)
+        .join_unwind()
+        .await
+        .map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?
+}

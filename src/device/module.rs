@@ -1,0 +1,219 @@
+//! Kernel source, and its compilation on first use.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::sync::Arc;
+
+use cudarc::driver::result::{function, module};
+use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute};
+use datafusion::common::{DataFusionError, Result};
+use parking_lot::{Mutex, RwLock};
+
+use super::Device;
+use super::cache::KernelCache;
+use super::driver::{During, Handle};
+use super::nvrtc::Nvrtc;
+
+/// A source file that travels inside the binary.
+#[derive(Clone, Copy, Debug)]
+pub struct Header {
+    /// What `#include` calls it.
+    pub name: &'static str,
+    /// Its contents.
+    pub text: &'static str,
+}
+
+/// The [`Header`] for a file beside the calling one.
+macro_rules! source {
+    ($name:literal) => {
+        $crate::device::Header {
+            name: $name,
+            text: include_str!($name),
+        }
+    };
+}
+pub(crate) use source;
+
+/// What every module may include.
+const COMMON_HEADERS: [Header; 5] = [
+    Header {
+        name: "base.cuh",
+        text: include_str!("include/base.cuh"),
+    },
+    Header {
+        name: "ptx.cuh",
+        text: include_str!("include/ptx.cuh"),
+    },
+    Header {
+        name: "bits.cuh",
+        text: include_str!("include/bits.cuh"),
+    },
+    Header {
+        name: "warp.cuh",
+        text: include_str!("include/warp.cuh"),
+    },
+    Header {
+        name: "block.cuh",
+        text: include_str!("include/block.cuh"),
+    },
+];
+
+/// One `.cu` file with the headers that it needs beyond the common ones. Declare it as a `static`.
+#[derive(Debug)]
+pub struct Module {
+    /// The `.cu` file.
+    pub source: Header,
+    /// Its own headers, among them those made by `shared!`.
+    pub headers: &'static [Header],
+}
+
+impl Module {
+    /// The kernel declared as `KERNEL(threads) name(Arguments)` in this module.
+    pub const fn kernel(&'static self, name: &'static str) -> Kernel {
+        Kernel { module: self, name }
+    }
+
+    /// Every header that the source can include.
+    pub fn all_headers(&self) -> Vec<Header> {
+        [&COMMON_HEADERS[..], self.headers].concat()
+    }
+
+    /// Compiles the module to a cubin, without the cache.
+    pub fn compile(&self, nvrtc: &Nvrtc, architecture: u32) -> Result<Vec<u8>> {
+        nvrtc.compile(&self.source, &self.all_headers(), &options(architecture))
+    }
+
+    fn cache_key(&self, nvrtc: &Nvrtc, architecture: u32) -> blake3::Hash {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{:?} {:?}", nvrtc.version(), options(architecture)).as_bytes());
+        for file in self.all_headers().iter().chain([&self.source]) {
+            hasher
+                .update(format!("\0{}\0", file.name).as_bytes())
+                .update(file.text.as_bytes());
+        }
+        hasher.finalize()
+    }
+
+    fn id(&'static self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+fn options(architecture: u32) -> Vec<String> {
+    // Fused multiply-adds would round differently from the host.
+    let fixed = [
+        "--std=c++17",
+        "--fmad=false",
+        "--device-int128",
+        "--generate-line-info",
+    ];
+    fixed
+        .map(String::from)
+        .into_iter()
+        .chain([format!("-arch=sm_{architecture}")])
+        .collect()
+}
+
+/// A kernel's entry point.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    module: &'static Module,
+    pub(super) name: &'static str,
+}
+
+type ModuleSlot = Arc<Mutex<Option<Handle<sys::CUmod_st>>>>;
+
+/// The modules and kernels that a device has loaded.
+pub(super) struct LoadedModules {
+    nvrtc: Arc<Nvrtc>,
+    architecture: u32,
+    cache: KernelCache,
+    modules: Mutex<HashMap<usize, ModuleSlot>>,
+    functions: RwLock<HashMap<(usize, &'static str), Handle<sys::CUfunc_st>>>,
+}
+
+impl LoadedModules {
+    pub(super) fn new(nvrtc: Arc<Nvrtc>, architecture: u32) -> Self {
+        Self {
+            nvrtc,
+            architecture,
+            cache: KernelCache::of_user(),
+            modules: Mutex::default(),
+            functions: RwLock::default(),
+        }
+    }
+
+    fn slot(&self, module: &'static Module) -> ModuleSlot {
+        Arc::clone(self.modules.lock().entry(module.id()).or_default())
+    }
+
+    fn load(&self, source: &'static Module) -> Result<Handle<sys::CUmod_st>> {
+        let slot = self.slot(source);
+        // Held while compiling, so that threads that need the same module compile it once.
+        let mut slot = slot.lock();
+        if let Some(loaded) = *slot {
+            return Ok(loaded);
+        }
+        let key = source.cache_key(&self.nvrtc, self.architecture);
+        let compile = || source.compile(&self.nvrtc, self.architecture);
+        let cubin = self.cache.get_or_compile(key, compile)?;
+        // SAFETY: the image is NVRTC's output, whole.
+        let loaded = unsafe { module::load_data(cubin.as_ptr().cast()) };
+        Ok(*slot.insert(Handle(
+            loaded.during(&format!("load {}", source.source.name))?,
+        )))
+    }
+}
+
+impl Device {
+    /// Loads `modules`, compiling in parallel those that need it. A launch loads its own module,
+    /// so this only saves a job that needs several from compiling them in turn.
+    #[doc(hidden)]
+    pub fn load_modules(&self, modules: &[&'static Module]) -> Result<()> {
+        let is_loaded = |module| {
+            self.modules
+                .slot(module)
+                .try_lock()
+                .is_some_and(|s| s.is_some())
+        };
+        std::thread::scope(|scope| {
+            let missing = modules.iter().filter(|module| !is_loaded(module));
+            let loads: Vec<_> = missing
+                .map(|module| {
+                    scope.spawn(|| {
+                        let _current = self.context.enter()?;
+                        self.modules.load(module).map(drop)
+                    })
+                })
+                .collect();
+            loads.into_iter().try_for_each(|load| {
+                load.join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        })
+    }
+
+    pub(super) fn function(&self, kernel: Kernel) -> Result<sys::CUfunction> {
+        let key = (kernel.module.id(), kernel.name);
+        if let Some(function) = self.modules.functions.read().get(&key) {
+            return Ok(function.0);
+        }
+        let loaded = self.modules.load(kernel.module)?;
+        let name =
+            CString::new(kernel.name).map_err(|error| DataFusionError::External(error.into()))?;
+        let action = format!("find the kernel {}", kernel.name);
+        // SAFETY: modules are never unloaded.
+        let found = unsafe {
+            let found = module::get_function(loaded.0, name).during(&action)?;
+            let fixed = FunctionAttribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
+            let fixed = function::get_function_attribute(found, fixed).during(&action)?;
+            // Without this, a launch is held to 48 KB of shared memory.
+            let dynamic = FunctionAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            let most = self.attributes.shared_memory as i32 - fixed;
+            function::set_function_attribute(found, dynamic, most).during(&action)?;
+            found
+        };
+        self.modules.functions.write().insert(key, Handle(found));
+        Ok(found)
+    }
+}

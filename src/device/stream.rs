@@ -1,0 +1,300 @@
+//! One job's queue of device work.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::buffer::{MutableBuffer, ScalarBuffer};
+use arrow::datatypes::ArrowNativeType;
+use cudarc::driver::result;
+use datafusion::common::{Result, exec_datafusion_err};
+
+use super::Device;
+use super::driver::{Current, During, Event, Queue};
+use super::memory::{Allocation, DeviceBuffer};
+use super::module::Kernel;
+use super::pinned::Pinned;
+use super::shared::Ptr;
+
+/// Room for a batch's tables on their way to the device, and its counts on their way back.
+const STAGING: usize = 2 << 20;
+
+/// The parts of a stream that are slow to make, and are kept from job to job.
+pub(super) struct Lane {
+    queue: Queue,
+    event: Event,
+    staging: Pinned,
+}
+
+/// A launch's shape.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    blocks: usize,
+    threads: u32,
+    shared_bytes: usize,
+}
+
+impl Grid {
+    /// `blocks` blocks of `threads` threads. A launch of no blocks does nothing.
+    pub fn new(blocks: usize, threads: u32) -> Self {
+        Self {
+            blocks,
+            threads,
+            shared_bytes: 0,
+        }
+    }
+
+    /// Blocks of `threads` threads, with one warp for each of `items`.
+    pub fn warps(items: usize, threads: u32) -> Self {
+        Self::new(items.div_ceil(threads as usize / 32), threads)
+    }
+
+    /// Gives each block `bytes` of `dynamic_shared()` memory.
+    pub fn with_shared_memory(self, bytes: usize) -> Self {
+        Self {
+            shared_bytes: bytes,
+            ..self
+        }
+    }
+}
+
+/// Device work that runs in the order in which it is enqueued.
+///
+/// The stream holds every buffer whose address it has given out until the job ends, so no memory
+/// is reused while the device still works on it. [`Stream::scope`] lets go sooner.
+pub struct Stream<'a> {
+    device: &'a Arc<Device>,
+    queue: Queue,
+    event: Event,
+    /// Present until the stream is dropped.
+    staging: RefCell<Option<Pinned>>,
+    staged: Cell<usize>,
+    held: RefCell<Vec<Arc<Allocation>>>,
+    pending: Cell<bool>,
+    launches: Cell<usize>,
+    _current: Current,
+}
+
+impl<'a> Stream<'a> {
+    pub(super) fn open(device: &'a Arc<Device>) -> Result<Self> {
+        let _current = device.context.enter()?;
+        let idle = device.idle_lanes.lock().pop();
+        let Lane {
+            queue,
+            event,
+            staging,
+        } = match idle {
+            Some(lane) => lane,
+            None => Lane {
+                queue: Queue::try_new()?,
+                event: Event::try_new()?,
+                staging: Pinned::try_new(STAGING)?,
+            },
+        };
+        Ok(Self {
+            device,
+            queue,
+            event,
+            staging: RefCell::new(Some(staging)),
+            staged: Cell::new(0),
+            held: RefCell::default(),
+            pending: Cell::new(false),
+            launches: Cell::new(0),
+            _current,
+        })
+    }
+
+    /// The device that the stream runs on.
+    pub fn device(&self) -> &'a Arc<Device> {
+        self.device
+    }
+
+    /// The number of kernels launched so far.
+    pub fn launches(&self) -> usize {
+        self.launches.get()
+    }
+
+    /// A buffer of `len` arbitrary bytes, aligned for any element.
+    pub fn alloc(&self, len: usize) -> Result<DeviceBuffer> {
+        let buffer = self.device.pool.allocate(len, self.enqueue())?;
+        self.ptr::<u8>(&buffer);
+        Ok(buffer)
+    }
+
+    /// A buffer of `len` zero bytes.
+    pub fn alloc_zeroed(&self, len: usize) -> Result<DeviceBuffer> {
+        let buffer = self.alloc(len)?;
+        self.set(&buffer, 0)?;
+        Ok(buffer)
+    }
+
+    /// `buffer`'s address, valid until the job or the enclosing [`Stream::scope`] ends.
+    pub fn ptr<T>(&self, buffer: &DeviceBuffer) -> Ptr<T> {
+        self.held.borrow_mut().push(Arc::clone(&buffer.allocation));
+        Ptr::at(buffer.address())
+    }
+
+    /// Runs `work`, waits for it, and lets go of the buffers that it used.
+    pub fn scope<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outside = self.held.borrow().len();
+        let output = work()?;
+        self.wait()?;
+        self.held.borrow_mut().truncate(outside);
+        Ok(output)
+    }
+
+    /// Sets each of `buffer`'s bytes.
+    pub fn set(&self, buffer: &DeviceBuffer, byte: u8) -> Result<()> {
+        if buffer.is_empty() {
+            return Ok(());
+        }
+        let at = self.ptr::<u8>(buffer).0;
+        // SAFETY: the range is the buffer's own, and the stream holds it.
+        unsafe { result::memset_d8_async(at, byte, buffer.len(), self.enqueue().raw()) }
+            .during("fill memory")
+    }
+
+    /// Copies `from` to the start of `to`.
+    pub fn copy(&self, from: &DeviceBuffer, to: &DeviceBuffer) -> Result<()> {
+        let len = from.len();
+        if len == 0 {
+            return Ok(());
+        }
+        let (from, to) = (self.ptr::<u8>(from).0, self.ptr::<u8>(&to.slice(0..len)).0);
+        // SAFETY: the ranges are the buffers' own, and the stream holds them.
+        unsafe { result::memcpy_dtod_async(to, from, len, self.enqueue().raw()) }
+            .during("copy memory")
+    }
+
+    /// Puts a table of descriptors on the device. Bulk data goes through [`Stream::fill`].
+    pub fn table<T: Copy>(&self, values: &[T]) -> Result<Ptr<T>> {
+        let buffer = self.alloc(size_of_val(values))?;
+        self.write(&buffer, values)?;
+        Ok(self.ptr(&buffer))
+    }
+
+    /// Copies a few `values` to the start of `to`.
+    pub fn write<T: Copy>(&self, to: &DeviceBuffer, values: &[T]) -> Result<()> {
+        let len = size_of_val(values);
+        let to = self.ptr::<u8>(&to.slice(0..len));
+        self.through_staging(len, |staging, room, offset| {
+            // SAFETY: `room` is not in use and is within `values`' length from `offset`. The copy
+            // is untyped, since structs have padding. The stream holds `to`.
+            unsafe {
+                let from = values.as_ptr().cast::<u8>().add(offset);
+                from.copy_to_nonoverlapping(staging.bytes(room.clone()).as_mut_ptr(), room.len());
+                staging.send(room, to.offset(offset).0, self.enqueue())
+            }
+        })
+    }
+
+    /// Waits for the stream and returns a few values. Bulk data goes through a `Reader`.
+    pub fn read<T: ArrowNativeType>(&self, from: &DeviceBuffer) -> Result<ScalarBuffer<T>> {
+        let address = self.ptr::<u8>(from);
+        let mut bytes = MutableBuffer::new(from.len());
+        self.through_staging(from.len(), |staging, room, offset| {
+            // SAFETY: `room` is not in use, and is read only after the wait. The stream holds `from`.
+            unsafe {
+                staging.receive(room.clone(), address.offset(offset).0, self.enqueue())?;
+                self.wait()?;
+                bytes.extend_from_slice(staging.bytes(room));
+            }
+            Ok(())
+        })?;
+        Ok(bytes.into())
+    }
+
+    /// Calls `transfer` with unused staging room, and its offset, until `len` bytes are covered.
+    fn through_staging(
+        &self,
+        len: usize,
+        mut transfer: impl FnMut(&mut Pinned, Range<usize>, usize) -> Result<()>,
+    ) -> Result<()> {
+        let mut staging = self.staging.borrow_mut();
+        let staging = staging
+            .as_mut()
+            .ok_or_else(|| exec_datafusion_err!("The stream is closed"))?;
+        for offset in (0..len).step_by(STAGING) {
+            let piece = STAGING.min(len - offset);
+            if self.staged.get() + piece > STAGING {
+                self.wait()?;
+            }
+            let start = self.staged.get();
+            self.staged.set((start + piece).next_multiple_of(64));
+            transfer(staging, start..start + piece, offset)?;
+        }
+        Ok(())
+    }
+
+    /// Enqueues a kernel.
+    ///
+    /// # Safety
+    /// `arguments` must be of the type that the kernel takes, and must lead it only to memory whose
+    /// address this stream gave out.
+    pub unsafe fn launch<A: Copy>(
+        &self,
+        kernel: Kernel,
+        grid: Grid,
+        mut arguments: A,
+    ) -> Result<()> {
+        if grid.blocks == 0 {
+            return Ok(());
+        }
+        let function = self.device.function(kernel)?;
+        self.launches.set(self.launches.get() + 1);
+        // SAFETY: the caller's promise. The driver refuses a shape that is out of range.
+        unsafe {
+            result::launch_kernel(
+                function,
+                (grid.blocks.try_into().unwrap_or(u32::MAX), 1, 1),
+                (grid.threads, 1, 1),
+                grid.shared_bytes.try_into().unwrap_or(u32::MAX),
+                self.enqueue().raw(),
+                &mut [(&raw mut arguments).cast()],
+            )
+        }
+        .or_else(|error| Err(error).during(&format!("launch {}", kernel.name)))
+    }
+
+    /// Blocks until the device has done all the work enqueued so far.
+    pub fn wait(&self) -> Result<()> {
+        if self.pending.get() {
+            let ring = &self.device.ring;
+            if ring.is_busy() {
+                self.event.record(self.queue)?;
+                self.event.nap_while(|| ring.is_busy())?;
+            }
+            self.queue.wait()?;
+            self.pending.set(false);
+        }
+        self.staged.set(0);
+        Ok(())
+    }
+
+    /// Holds back later work until all that is now in `other` is done.
+    pub(super) fn follow(&self, other: Queue) -> Result<()> {
+        self.event.record(other)?;
+        self.enqueue().follow(self.event)
+    }
+
+    fn enqueue(&self) -> Queue {
+        self.pending.set(true);
+        self.queue
+    }
+}
+
+impl Drop for Stream<'_> {
+    fn drop(&mut self) {
+        // A job that failed may have left work behind. If the wait fails too, the context is lost
+        // and runs nothing more.
+        let _ = self.wait();
+        if let Some(staging) = self.staging.take() {
+            let lane = Lane {
+                queue: self.queue,
+                event: self.event,
+                staging,
+            };
+            self.device.idle_lanes.lock().push(lane);
+        }
+    }
+}

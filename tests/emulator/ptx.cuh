@@ -1,0 +1,13 @@
+// Stands in for src/device/include/ptx.cuh.
+#pragma once
+#include "base.cuh"
+
+template <class T>
+T* dynamic_shared() {
+  return reinterpret_cast<T*>(emulator::runtime->dynamic_shared);
+}
+
+template <class T>
+T* global(T* pointer) {
+  return pointer;
+}
