@@ -11,3 +11,5 @@ template <class T>
 T* global(T* pointer) {
   return pointer;
 }
+
+inline void prefetch(const void* address) { *static_cast<const volatile u8*>(address); }

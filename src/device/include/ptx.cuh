@@ -17,3 +17,6 @@ DEVICE T* global(T* pointer) {
   __builtin_assume(__isGlobal(pointer));
   return pointer;
 }
+
+// Starts to load the cache line at `address`.
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.L1 [%0];" ::"l"(address)); }
