@@ -1,8 +1,11 @@
-//! What the project's own tests and benchmarks reach. None of it is a promise.
+//! What the project's own shell, tests and benchmarks reach. None of it is a promise.
 
 pub use crate::device::{
     Arena, DeviceBuffer, Grid, Header, Kernel, Module, Nvrtc, Ptr, Report, Stream,
 };
+pub use crate::exec::{DeviceBatchStream, download, execute_on_device, output_device};
+pub use crate::format::parquet::footer::NO_VORTEX;
+pub use crate::provider::is_hidden;
 
 /// Every kernel module.
 pub static MODULES: &[&Module] = &[&crate::array::STRINGS_MODULE];

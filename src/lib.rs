@@ -1,11 +1,39 @@
 //! Runs Apache DataFusion on an NVIDIA GPU.
+//!
+//! ```no_run
+//! use datafusion::prelude::SessionContext;
+//! use datafusion_cuda::WithGpu;
+//!
+//! # async fn example() -> datafusion::error::Result<()> {
+//! let ctx = SessionContext::new().with_gpu()?;
+//! ctx.register_parquet("trips", "trips/", Default::default()).await?;
+//! ctx.sql("select count(distinct driver) from trips").await?.show().await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`WithGpu`] is all that most programs need. [`GpuTableProvider`] gives the GPU scan for one
+//! table alone. An engine that orders its own rules can place [`GpuTableRule`],
+//! [`ProvenStatisticsRule`] and [`GpuPlanRule`] among them.
 
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod array;
 mod device;
+mod exec;
+mod format;
 #[doc(hidden)]
 pub mod internals;
+mod options;
+mod plan;
+mod provider;
+mod scan;
+mod session;
 
 pub use array::{DeviceArray, DeviceBatch};
 pub use device::{Device, MemoryUse};
+pub use exec::GpuScanExec;
+pub use options::{GpuMode, GpuOptions};
+pub use plan::{GpuPlanRule, ProvenStatisticsRule};
+pub use provider::GpuTableProvider;
+pub use session::{GpuTableRule, WithGpu};

@@ -1,0 +1,133 @@
+//! Generates TPC-H, runs its 22 queries with and without `with_gpu()`, checks that the results
+//! agree, and prints the times.
+//!
+//! ```text
+//! cargo run --release --example tpch -- --scale-factor 1 --mode force --verify
+//! ```
+
+mod data;
+mod queries;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use datafusion::common::exec_err;
+use datafusion::error::Result;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_cuda::{GpuMode, GpuOptions, WithGpu};
+
+use self::queries::{Outcome, QUERIES};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Times the 22 TPC-H queries beside stock DataFusion, and fails unless their results agree.
+#[derive(Parser)]
+struct Args {
+    /// The size of the data: 1 is 6 million line items
+    #[arg(short, long, default_value_t = 0.1)]
+    scale_factor: f64,
+    /// Where to keep the data. Tables already there are used as they are, whatever their scale
+    /// [default: a temporary folder]
+    #[arg(short, long, value_name = "FOLDER")]
+    data: Option<PathBuf>,
+    /// gpu.mode: auto, force or off
+    #[arg(short, long, default_value_t = GpuMode::Auto)]
+    mode: GpuMode,
+    /// Turn gpu.verify on. With --mode force, also fail if any page is decoded on the host
+    #[arg(long)]
+    verify: bool,
+    /// How often to run each query. The median time is shown
+    #[arg(short, long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let failed = run(Args::parse()).await.map_err(|e| eprintln!("{e}"));
+    ExitCode::from(u8::from(failed.is_err()))
+}
+
+async fn run(args: Args) -> Result<()> {
+    if !args.scale_factor.is_finite() || args.scale_factor < 0.001 {
+        return exec_err!("the scale factor is at least 0.001");
+    }
+    let temporary = tempfile::tempdir()?;
+    let folder = args.data.as_deref().unwrap_or(temporary.path());
+    println!("Preparing the tables in {}", folder.display());
+    match data::generate(folder, args.scale_factor)? {
+        0 => println!("Using those already there\n"),
+        count => println!("Wrote {count} at scale factor {}\n", args.scale_factor),
+    }
+
+    let mut options = GpuOptions::default();
+    (options.mode, options.verify) = (args.mode, args.verify);
+    let config = SessionConfig::new().with_option_extension(options);
+    let ours = SessionContext::new_with_config(config).with_gpu()?;
+    let stock = SessionContext::new();
+    data::register(&ours, folder).await?;
+    data::register(&stock, folder).await?;
+
+    println!("query    stock ms   with_gpu ms   speed-up   scans decoded on");
+    let (mut stock_total, mut our_total) = (Duration::ZERO, Duration::ZERO);
+    let (mut pages_on_device, mut pages_on_host) = (0, 0);
+    let mut reasons = BTreeSet::new();
+    for (number, sql) in (1..).zip(QUERIES) {
+        let expected = median_run(&stock, sql, args.runs).await?;
+        let outcome = median_run(&ours, sql, args.runs).await?;
+        if !outcome.has_same_rows(&expected) {
+            return exec_err!("query {number} does not give stock DataFusion's result");
+        }
+        print_row(
+            &number.to_string(),
+            expected.time,
+            outcome.time,
+            &place(&outcome),
+        );
+        stock_total += expected.time;
+        our_total += outcome.time;
+        pages_on_device += outcome.pages_on_device;
+        pages_on_host += outcome.pages_on_host;
+        reasons.extend(outcome.scans_on_host);
+    }
+    print_row("all", stock_total, our_total, "");
+    println!("\nEvery result equals stock DataFusion's.");
+    println!("pages_decoded_on_device={pages_on_device} pages_decoded_on_host={pages_on_host}");
+    for reason in reasons {
+        println!("On the host because {reason}");
+    }
+    if args.verify && args.mode == GpuMode::Force && pages_on_host > 0 {
+        return exec_err!("{pages_on_host} pages were decoded on the host");
+    }
+    Ok(())
+}
+
+/// The run of median time, once all of `runs` have given the same rows.
+async fn median_run(ctx: &SessionContext, sql: &str, runs: u16) -> Result<Outcome> {
+    let mut outcomes = Vec::new();
+    for _ in 0..runs {
+        outcomes.push(queries::run(ctx, sql).await?);
+    }
+    if !outcomes.iter().all(|run| run.has_same_rows(&outcomes[0])) {
+        return exec_err!("two runs gave different results for\n{sql}");
+    }
+    outcomes.sort_by_key(|outcome| outcome.time);
+    Ok(outcomes.swap_remove(outcomes.len() / 2))
+}
+
+fn place(outcome: &Outcome) -> String {
+    match (outcome.scans_on_device, outcome.scans_on_host.len()) {
+        (0, _) => "host".into(),
+        (_, 0) => "GPU".into(),
+        (device, host) => format!("GPU ({device}), host ({host})"),
+    }
+}
+
+fn print_row(name: &str, stock: Duration, ours: Duration, place: &str) {
+    let [stock, ours] = [stock, ours].map(|time| time.as_secs_f64() * 1e3);
+    let speed_up = stock / ours;
+    println!("{name:>5} {stock:>11.1} {ours:>13.1} {speed_up:>9.2}x   {place}");
+}

@@ -1,0 +1,77 @@
+//! Our plan nodes, and how they hand batches to one another without leaving the device.
+//!
+//! Each node's `execute` gives host batches, so it is a valid plan on its own. A node that wants
+//! its input on the device calls [`execute_on_device`] instead of its child's `execute`.
+
+mod scan;
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+
+pub use self::scan::{GpuScanExec, Placement};
+use crate::array::DeviceBatch;
+use crate::device::Device;
+
+/// One partition of a node's output, in device memory.
+pub type DeviceBatchStream = BoxStream<'static, Result<DeviceBatch>>;
+
+/// A plan node that can leave its output on the device.
+pub trait DeviceExec {
+    /// The device on which the output is made, or `None` if it is made on the host.
+    fn output_device(&self) -> Option<usize>;
+
+    /// One partition, on [`Self::output_device`]. Called only if there is one.
+    fn execute_on_device(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<DeviceBatchStream>;
+}
+
+/// Every implementer of [`DeviceExec`] has a line here.
+fn as_device_exec(plan: &dyn ExecutionPlan) -> Option<&dyn DeviceExec> {
+    if let Some(scan) = plan.downcast_ref::<GpuScanExec>() {
+        return Some(scan);
+    }
+    None
+}
+
+/// The device on which `plan` makes its output, or `None` if it would have to be uploaded.
+pub fn output_device(plan: &dyn ExecutionPlan) -> Option<usize> {
+    as_device_exec(plan)?.output_device()
+}
+
+/// One partition of any `plan` on device `ordinal`: as it is if it is made there, else uploaded.
+pub fn execute_on_device(
+    plan: &dyn ExecutionPlan,
+    partition: usize,
+    context: Arc<TaskContext>,
+    ordinal: usize,
+) -> Result<DeviceBatchStream> {
+    if let Some(node) = as_device_exec(plan).filter(|n| n.output_device() == Some(ordinal)) {
+        return node.execute_on_device(partition, context);
+    }
+    let batches = plan.execute(partition, context)?;
+    let uploaded = batches.and_then(move |batch| async move {
+        DeviceBatch::upload(&Device::get(ordinal).await?, &batch).await
+    });
+    Ok(uploaded.boxed())
+}
+
+/// Brings `batches`, which are `plan`'s output, to the host in batches of the session's size.
+pub fn download(
+    plan: &dyn ExecutionPlan,
+    batches: DeviceBatchStream,
+    context: &TaskContext,
+) -> SendableRecordBatchStream {
+    let batch_size = context.session_config().batch_size();
+    let downloaded = batches.map_ok(move |batch| batch.download(batch_size));
+    let stream = RecordBatchStreamAdapter::new(plan.schema(), downloaded.try_flatten());
+    Box::pin(stream)
+}

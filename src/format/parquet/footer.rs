@@ -1,0 +1,234 @@
+//! Reads footers and page indexes into host memory, once for each version of a file.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef, TimeUnit};
+use datafusion::common::config::ParquetOptions;
+use datafusion::common::{DataFusionError, Result, config_err, exec_err};
+use datafusion::datasource::physical_plan::parquet::metadata::CachedParquetMetaData;
+use datafusion::datasource::physical_plan::parquet::{
+    Int96Coercer, apply_file_schema_type_coercions,
+};
+use datafusion::execution::cache::cache_manager::{CachedFileMetadataEntry, FileMetadataCache};
+use datafusion::execution::runtime_env::RuntimeEnv;
+use futures::FutureExt;
+use futures::future::{BoxFuture, WeakShared};
+use object_store::path::Path;
+use object_store::{ObjectMeta, ObjectStore};
+use parking_lot::Mutex;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::file::FOOTER_SIZE;
+use parquet::file::metadata::{
+    FooterTail, PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader,
+};
+
+use super::reader::FileReader;
+use crate::format::read::{catch_damage, catch_damage_async};
+
+/// What to tell someone who has Vortex files.
+pub const NO_VORTEX: &str = "this release does not read Vortex files; convert them to Parquet";
+
+type Load = BoxFuture<'static, Result<Arc<ParquetMetaData>, Arc<DataFusionError>>>;
+
+/// The loads under way, by file and whether it is the page index that is being loaded.
+/// Partitions that read ranges of one file share them.
+#[derive(Default)]
+pub struct FooterLoads(Mutex<HashMap<(Path, bool), WeakShared<Load>>>);
+
+/// The footers of the files in one store, kept in DataFusion's cache but checked by ETag.
+#[derive(Clone)]
+pub struct Footers {
+    store: Arc<dyn ObjectStore>,
+    cache: Arc<FileMetadataCache>,
+    prefetch: Option<usize>,
+    loads: Arc<FooterLoads>,
+}
+
+impl Footers {
+    /// Footers from `store`, each first read with `options.metadata_size_hint` bytes of its file.
+    pub fn new(
+        store: Arc<dyn ObjectStore>,
+        runtime: &RuntimeEnv,
+        options: &ParquetOptions,
+        loads: Arc<FooterLoads>,
+    ) -> Self {
+        Self {
+            store,
+            cache: runtime.cache_manager.get_file_metadata_cache(),
+            prefetch: options.metadata_size_hint,
+            loads,
+        }
+    }
+
+    /// The store that holds the files.
+    pub fn store(&self) -> &Arc<dyn ObjectStore> {
+        &self.store
+    }
+
+    /// The footer of `object`, with the page index only if that happens to be cached.
+    pub async fn footer(&self, object: &ObjectMeta) -> Result<Arc<ParquetMetaData>> {
+        if let Some(footer) = self.cached(object) {
+            return Ok(footer);
+        }
+        let mut file = FileReader::new(&self.store, object);
+        let reader = ParquetMetaDataReader::new().with_prefetch_hint(self.prefetch);
+        let size = object.size;
+        let load = async move { Ok(reader.load_and_finish(&mut file, size).await?) };
+        self.load_once(object, false, load).await
+    }
+
+    /// `metadata` with the page index, if the file has one.
+    pub async fn with_page_index(
+        &self,
+        object: &ObjectMeta,
+        metadata: ArrowReaderMetadata,
+    ) -> Result<ArrowReaderMetadata> {
+        let footer = Arc::clone(metadata.metadata());
+        let mut chunks = footer.row_groups().iter().flat_map(|group| group.columns());
+        if footer.offset_index().is_some() || chunks.any(|c| c.offset_index_offset().is_none()) {
+            return Ok(metadata);
+        }
+        let indexed = match self.cached(object) {
+            Some(cached) if cached.offset_index().is_some() => cached,
+            _ => {
+                let mut file = FileReader::new(&self.store, object);
+                let load = async move {
+                    let footer = Arc::unwrap_or_clone(footer);
+                    let mut reader = ParquetMetaDataReader::new_with_metadata(footer)
+                        .with_page_index_policy(PageIndexPolicy::Optional);
+                    reader.load_page_index(&mut file).await?;
+                    Ok(reader.finish()?)
+                };
+                self.load_once(object, true, load).await?
+            }
+        };
+        with_schema(indexed, Some(Arc::clone(metadata.schema())))
+    }
+
+    fn cached(&self, object: &ObjectMeta) -> Option<Arc<ParquetMetaData>> {
+        let entry = self.cache.get(&object.location)?;
+        let footer = entry.file_metadata.as_any();
+        let footer = footer.downcast_ref::<CachedParquetMetaData>()?;
+        is_same_version(&entry.meta, object).then(|| Arc::clone(footer.parquet_metadata()))
+    }
+
+    /// Runs `load` and caches its result, unless the same load is under way. Whoever waits drives
+    /// it, so a partition that is not being read holds up no other.
+    async fn load_once(
+        &self,
+        object: &ObjectMeta,
+        page_index: bool,
+        load: impl Future<Output = Result<ParquetMetaData>> + Send + 'static,
+    ) -> Result<Arc<ParquetMetaData>> {
+        let key = (object.location.clone(), page_index);
+        let (cache, object) = (Arc::clone(&self.cache), object.clone());
+        let load = async move {
+            let footer = Arc::new(catch_damage_async(load).await?);
+            let cached = Arc::new(CachedParquetMetaData::new(Arc::clone(&footer)));
+            let location = object.location.clone();
+            cache.put(&location, CachedFileMetadataEntry::new(object, cached));
+            Ok(footer)
+        };
+        let shared = {
+            let mut loads = self.loads.0.lock();
+            let under_way = loads.get(&key).and_then(WeakShared::upgrade);
+            let shared = under_way.unwrap_or_else(|| load.boxed().shared());
+            loads.extend(shared.downgrade().map(|weak| (key.clone(), weak)));
+            shared
+        };
+        let footer = shared.await;
+        self.loads.0.lock().remove(&key);
+        footer.map_err(DataFusionError::Shared)
+    }
+}
+
+/// Whether two listings of a path saw the same file. DataFusion asks only for size and time, and
+/// stores keep time to the second.
+pub fn is_same_version(a: &ObjectMeta, b: &ObjectMeta) -> bool {
+    (a.size, a.last_modified, &a.e_tag) == (b.size, b.last_modified, &b.e_tag)
+}
+
+/// Checks as much of a footer as `tail`, the end of a file of `size` bytes, holds.
+pub fn check_tail(tail: &[u8], size: u64) -> Result<()> {
+    if tail.ends_with(b"VTXF") {
+        return exec_err!("{NO_VORTEX}");
+    }
+    let split = tail.split_last_chunk::<FOOTER_SIZE>();
+    let Some((rest, Ok(footer))) = split.map(|(rest, end)| (rest, FooterTail::try_new(end))) else {
+        return exec_err!("it has no Parquet footer: it is cut off, or is not a Parquet file");
+    };
+    let length = footer.metadata_length();
+    if (length + FOOTER_SIZE) as u64 > size {
+        return exec_err!("the file is damaged: its footer claims {length} bytes of its {size}");
+    }
+    if let Some(start) = rest.len().checked_sub(length)
+        && !footer.is_encrypted_footer()
+    {
+        catch_damage(|| Ok(ParquetMetaDataReader::decode_metadata(&rest[start..])?))?;
+    }
+    Ok(())
+}
+
+/// Pairs `footer` with the Arrow types in which to decode it for a table of `table_schema`.
+/// `file_schema` stands in for the schema that the file itself declares.
+pub fn reader_metadata(
+    footer: Arc<ParquetMetaData>,
+    file_schema: Option<SchemaRef>,
+    table_schema: &Schema,
+    options: &ParquetOptions,
+) -> Result<ArrowReaderMetadata> {
+    check_sizes(&footer)?;
+    let declared = with_schema(Arc::clone(&footer), file_schema)?;
+    let mut coerced = apply_file_schema_type_coercions(table_schema, declared.schema());
+    if let Some(unit) = &options.coerce_int96 {
+        let schema = coerced.as_ref().unwrap_or(declared.schema());
+        coerced = Int96Coercer::new(declared.parquet_schema(), schema, &time_unit(unit)?)
+            .with_timezone(options.coerce_int96_tz.as_deref().map(Arc::from))
+            .coerce()
+            .or(coerced);
+    }
+    match coerced {
+        Some(schema) => with_schema(footer, Some(Arc::new(schema))),
+        None => Ok(declared),
+    }
+}
+
+fn with_schema(
+    footer: Arc<ParquetMetaData>,
+    schema: Option<SchemaRef>,
+) -> Result<ArrowReaderMetadata> {
+    let mut options = ArrowReaderOptions::new();
+    if let Some(schema) = schema {
+        options = options.with_schema(schema);
+    }
+    Ok(ArrowReaderMetadata::try_new(footer, options)?)
+}
+
+/// Everything after this treats the footer's counts and offsets as unsigned.
+fn check_sizes(footer: &ParquetMetaData) -> Result<()> {
+    for (index, group) in footer.row_groups().iter().enumerate() {
+        let chunks = group.columns().iter().flat_map(|chunk| {
+            let dictionary = chunk.dictionary_page_offset().unwrap_or(0);
+            [
+                dictionary,
+                chunk.data_page_offset(),
+                chunk.compressed_size(),
+            ]
+        });
+        if chunks.chain([group.num_rows()]).any(|size| size < 0) {
+            return exec_err!("the file is damaged: row group {index} has a negative size");
+        }
+    }
+    Ok(())
+}
+
+fn time_unit(name: &str) -> Result<TimeUnit> {
+    match name.to_lowercase().as_str() {
+        "s" => Ok(TimeUnit::Second),
+        "ms" => Ok(TimeUnit::Millisecond),
+        "us" => Ok(TimeUnit::Microsecond),
+        "ns" => Ok(TimeUnit::Nanosecond),
+        _ => config_err!("coerce_int96 is s, ms, us or ns, not '{name}'"),
+    }
+}

@@ -1,0 +1,10 @@
+//! The physical rules: which statistics the planner may believe, what moves to the device, and why
+//! something does not.
+
+mod device;
+mod placement;
+mod statistics;
+
+pub use self::device::GpuPlanRule;
+pub use self::placement::{check_forced_device, place_scan};
+pub use self::statistics::{ProvenStatisticsRule, without_unproven_bounds};

@@ -1,0 +1,271 @@
+//! Corrects DataFusion's listing of files and inference of their schema.
+//!
+//! Neither has a hook, and `register_parquet` calls both itself, so the corrections sit in the
+//! object stores that they are given:
+//!
+//! - Names that begin with `_` or `.` are not data.
+//! - The folder of a Delta or Iceberg table is refused.
+//! - Listings are not cached for ever, and a cached footer goes when its file's ETag changes.
+//! - A bad footer is an error that names its file.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use datafusion::catalog::Session;
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
+use datafusion::datasource::file_format::parquet::ParquetFormatFactory;
+use datafusion::execution::cache::cache_manager::FileMetadataCache;
+use datafusion::execution::object_store::ObjectStoreRegistry;
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::prelude::SessionConfig;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt, future};
+use object_store::path::Path;
+use object_store::{
+    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
+    PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions,
+};
+use url::Url;
+
+use crate::format::parquet::footer::{check_tail, is_same_version};
+use crate::format::read::in_file;
+
+type StoreResult<T> = object_store::Result<T>;
+
+/// Which files the corrections apply to.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Scope {
+    /// The stores serve a whole session, whose other tables and formats must see no change: only
+    /// files named `*.parquet`.
+    Session,
+    /// The stores serve one Parquet table: every file.
+    Table,
+}
+
+/// Whether a file or folder of this name is not data. `_key=value` is a hive folder.
+pub fn is_hidden(name: &str) -> bool {
+    name.starts_with('.') || name.starts_with('_') && !name.contains('=')
+}
+
+/// `runtime` with the corrections. It shares its stores, memory pool and other caches.
+pub fn checked_runtime(runtime: &RuntimeEnv, scope: Scope) -> Result<Arc<RuntimeEnv>> {
+    let caches = &runtime.cache_manager;
+    let mut builder = RuntimeEnvBuilder::from_runtime_env(runtime);
+    // Whoever sets a time to live has chosen how stale a listing may be.
+    if caches.get_list_files_cache_ttl().is_none() {
+        builder = builder.with_object_list_cache_limit(0);
+    }
+    let stores = CheckedStores {
+        inner: Arc::clone(&runtime.object_store_registry),
+        footers: caches.get_file_metadata_cache(),
+        scope,
+    };
+    Ok(Arc::new(RuntimeEnv {
+        cache_manager: builder.build()?.cache_manager,
+        object_store_registry: Arc::new(stores),
+        ..runtime.clone()
+    }))
+}
+
+/// Just enough of a session for DataFusion to list one table's files in, and cheap to make.
+pub fn listing_session(state: &dyn Session, config: SessionConfig) -> Result<SessionState> {
+    let config = config.with_create_default_catalog_and_schema(false);
+    Ok(SessionStateBuilder::new()
+        .with_config(config.with_collect_statistics(false))
+        .with_session_id(state.session_id().to_owned())
+        .with_runtime_env(checked_runtime(state.runtime_env(), Scope::Table)?)
+        .with_execution_props(state.execution_props().clone())
+        .with_table_options(state.table_options().clone())
+        .with_file_formats(vec![Arc::new(ParquetFormatFactory::new())])
+        .build())
+}
+
+#[derive(Debug)]
+struct CheckedStores {
+    inner: Arc<dyn ObjectStoreRegistry>,
+    footers: Arc<FileMetadataCache>,
+    scope: Scope,
+}
+
+impl ObjectStoreRegistry for CheckedStores {
+    fn register_store(
+        &self,
+        url: &Url,
+        store: Arc<dyn ObjectStore>,
+    ) -> Option<Arc<dyn ObjectStore>> {
+        self.inner.register_store(url, store)
+    }
+
+    fn deregister_store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
+        self.inner.deregister_store(url)
+    }
+
+    fn get_store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
+        Ok(Arc::new(CheckedStore {
+            inner: self.inner.get_store(url)?,
+            footers: Arc::clone(&self.footers),
+            scope: self.scope,
+        }))
+    }
+}
+
+#[derive(Debug, Clone)]
+struct CheckedStore {
+    inner: Arc<dyn ObjectStore>,
+    footers: Arc<FileMetadataCache>,
+    scope: Scope,
+}
+
+impl CheckedStore {
+    fn covers(&self, path: &Path) -> bool {
+        self.scope == Scope::Table || path.extension() == Some("parquet")
+    }
+
+    fn forget_older_footer(&self, file: &ObjectMeta) {
+        let cached = self.footers.get(&file.location);
+        if cached.is_some_and(|cached| !is_same_version(&cached.meta, file)) {
+            self.footers.remove(&file.location);
+        }
+    }
+
+    /// `file` as it should be listed under `folder`, if at all.
+    fn listed(&self, folder: &Path, file: ObjectMeta) -> StoreResult<Option<ObjectMeta>> {
+        if !self.covers(&file.location) {
+            return Ok(Some(file));
+        }
+        let below = file.location.prefix_match(folder).into_iter().flatten();
+        let below: Vec<_> = below.collect();
+        let below: Vec<&str> = below.iter().map(AsRef::as_ref).collect();
+        let checked = match self.scope {
+            Scope::Session => &below[below.len().saturating_sub(1)..],
+            Scope::Table => &below,
+        };
+        match checked {
+            ["_delta_log", _, ..] => return Err(refusal(folder, "a Delta", "delta-rs")),
+            ["metadata", name] if name.contains(".metadata.json") => {
+                return Err(refusal(folder, "an Iceberg", "iceberg-rust"));
+            }
+            _ if checked.iter().any(|name| is_hidden(name)) => return Ok(None),
+            _ => self.forget_older_footer(&file),
+        }
+        Ok(Some(file.clone()))
+    }
+
+    /// A filter on hive columns lists only their folder, which would miss a Delta log above it.
+    fn delta_log_above(&self, folder: &Path) -> BoxStream<'static, StoreResult<ObjectMeta>> {
+        let root = folder.parts().take_while(|p| !p.as_ref().contains('='));
+        let root = Path::from_iter(root);
+        if self.scope == Scope::Session || root == *folder {
+            return stream::empty().boxed();
+        }
+        let log = self.inner.list(Some(&root.clone().join("_delta_log")));
+        // Leave to list the table need not reach above it.
+        let log = log.take(1).filter(|entry| future::ready(entry.is_ok()));
+        log.map(move |_| Err(refusal(&root, "a Delta", "delta-rs")))
+            .boxed()
+    }
+}
+
+fn refusal(folder: &Path, format: &str, library: &str) -> object_store::Error {
+    store_error(exec_datafusion_err!(
+        "'{folder}' is {format} table. Its folder also holds files that were since replaced or \
+         deleted, so read it through the table provider of {library}"
+    ))
+}
+
+fn store_error(error: DataFusionError) -> object_store::Error {
+    object_store::Error::Generic {
+        store: "Parquet",
+        source: Box::new(error),
+    }
+}
+
+impl fmt::Display for CheckedStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
+    }
+}
+
+#[async_trait]
+impl ObjectStore for CheckedStore {
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, StoreResult<ObjectMeta>> {
+        let (this, folder) = (self.clone(), prefix.cloned().unwrap_or_default());
+        let above = self.delta_log_above(&folder);
+        let files = self.inner.list(prefix);
+        let files = files.try_filter_map(move |file| future::ready(this.listed(&folder, file)));
+        above.chain(files).boxed()
+    }
+
+    async fn get_opts(&self, path: &Path, options: GetOptions) -> StoreResult<GetResult> {
+        let is_head = options.head;
+        let result = self.inner.get_opts(path, options).await?;
+        if is_head {
+            self.forget_older_footer(&result.meta);
+        }
+        Ok(result)
+    }
+
+    /// DataFusion fetches a footer as a single range that ends where the file does.
+    async fn get_ranges(&self, path: &Path, ranges: &[Range<u64>]) -> StoreResult<Vec<Bytes>> {
+        let ([range], true) = (ranges, self.covers(path)) else {
+            return self.inner.get_ranges(path, ranges).await;
+        };
+        let options = GetOptions::new().with_range(Some(range.clone()));
+        let result = self.inner.get_opts(path, options).await?;
+        let file = result.meta.clone();
+        let bytes = result.bytes().await?;
+        if range.end == file.size {
+            let checked = check_tail(&bytes, file.size);
+            checked.map_err(|error| store_error(in_file(&file, error)))?;
+        }
+        Ok(vec![bytes])
+    }
+
+    fn list_with_offset(
+        &self,
+        prefix: Option<&Path>,
+        offset: &Path,
+    ) -> BoxStream<'static, StoreResult<ObjectMeta>> {
+        self.inner.list_with_offset(prefix, offset)
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> StoreResult<ListResult> {
+        self.inner.list_with_delimiter(prefix).await
+    }
+
+    async fn put_opts(
+        &self,
+        path: &Path,
+        payload: PutPayload,
+        options: PutOptions,
+    ) -> StoreResult<PutResult> {
+        self.inner.put_opts(path, payload, options).await
+    }
+
+    async fn put_multipart_opts(
+        &self,
+        path: &Path,
+        options: PutMultipartOptions,
+    ) -> StoreResult<Box<dyn MultipartUpload>> {
+        self.inner.put_multipart_opts(path, options).await
+    }
+
+    fn delete_stream(
+        &self,
+        paths: BoxStream<'static, StoreResult<Path>>,
+    ) -> BoxStream<'static, StoreResult<Path>> {
+        self.inner.delete_stream(paths)
+    }
+
+    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> StoreResult<()> {
+        self.inner.copy_opts(from, to, options).await
+    }
+
+    async fn rename_opts(&self, from: &Path, to: &Path, options: RenameOptions) -> StoreResult<()> {
+        self.inner.rename_opts(from, to, options).await
+    }
+}

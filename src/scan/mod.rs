@@ -1,0 +1,218 @@
+//! Reads the files of a scan: prunes on the host, decodes on the device or the host, and shapes
+//! the decoded columns into the scan's output.
+//!
+//! ```text
+//! files ──► open ──► selections ──┬─► device ──► verify ──► (download) ──┬─► output
+//!                                 └─► host ──────────────────────────────┘
+//! ```
+
+mod files;
+mod metrics;
+mod on_device;
+mod on_host;
+mod open;
+mod output;
+mod verify;
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use datafusion::common::config::{ParquetOptions, TableParquetOptions};
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::parquet::ParquetVirtualColumn;
+use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
+use datafusion::execution::TaskContext;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::projection::ProjectionExprs;
+use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use itertools::Itertools;
+
+use self::files::FileQueues;
+pub use self::metrics::ScanMetrics;
+use self::open::OpenFile;
+use crate::format::parquet::footer::{FooterLoads, Footers};
+use crate::format::parquet::selection::ParquetSelection;
+use crate::format::read::{catch_damage_async, in_file};
+
+/// A planned scan of Parquet files, and what its partitions share.
+pub struct Scan {
+    config: FileScanConfig,
+    options: ParquetOptions,
+    projection: ProjectionExprs,
+    schema: SchemaRef,
+    queues: FileQueues,
+    footer_loads: Arc<FooterLoads>,
+}
+
+impl Scan {
+    /// `None` if `config` is not over Parquet, or carries what only DataFusion's reader honours.
+    pub fn new(config: &FileScanConfig) -> Option<Self> {
+        let source = config.file_source.downcast_ref::<ParquetSource>()?;
+        let mut virtual_columns = source.table_schema().virtual_columns().iter();
+        let is_ours = source.parquet_file_reader_factory().is_none()
+            && !is_encrypted(source.table_parquet_options())
+            && virtual_columns
+                .all(|field| matches!(field.try_into(), Ok(ParquetVirtualColumn::RowNumber(_))));
+        if !is_ours {
+            return None;
+        }
+        Some(Self {
+            options: source.table_parquet_options().global.clone(),
+            projection: source.projection()?.clone(),
+            schema: config.projected_schema().ok()?,
+            config: config.clone(),
+            queues: FileQueues::default(),
+            footer_loads: Arc::default(),
+        })
+    }
+
+    /// What was planned.
+    pub fn config(&self) -> &FileScanConfig {
+        &self.config
+    }
+
+    /// The columns of the table that are read from its files.
+    pub fn file_columns(&self) -> Vec<usize> {
+        let exprs = self.projection.expr_iter().chain(self.exact_filter());
+        let columns = exprs.flat_map(|expr| collect_columns(&expr));
+        let indices = columns.map(|column| column.index()).sorted().dedup();
+        indices.filter(|&i| self.is_file_column(i)).collect()
+    }
+
+    /// Whether the output is the decoded columns as they are, with nothing to compute.
+    pub fn is_plain(&self) -> bool {
+        self.exact_filter().is_none()
+            && self.projection.iter().all(|output| {
+                let column = output.expr.downcast_ref::<Column>();
+                column.is_some_and(|column| self.is_file_column(column.index()))
+            })
+    }
+
+    /// Prepares to read one partition. Nothing is read until its stream is polled.
+    pub fn partition(
+        self: &Arc<Self>,
+        index: usize,
+        context: &Arc<TaskContext>,
+        metrics: &ExecutionPlanMetricsSet,
+    ) -> Result<Arc<PartitionScan>> {
+        let runtime = context.runtime_env();
+        let store = runtime.object_store(&self.config.object_store_url)?;
+        let loads = Arc::clone(&self.footer_loads);
+        let batch_size = context.session_config().batch_size();
+        Ok(Arc::new(PartitionScan {
+            scan: Arc::clone(self),
+            index,
+            context: Arc::clone(context),
+            footers: Footers::new(store, &runtime, &self.options, loads),
+            batch_size: self.config.batch_size.unwrap_or(batch_size).min(batch_size),
+            metrics: ScanMetrics::new(metrics, index),
+        }))
+    }
+
+    /// The predicate, if the plan relies on the scan to drop every row that fails it.
+    fn exact_filter(&self) -> Option<Arc<dyn PhysicalExpr>> {
+        let predicate = self.config.file_source.filter();
+        predicate.filter(|_| self.options.pushdown_filters)
+    }
+
+    /// The limit, if it counts decoded rows: no filter comes between.
+    fn decode_limit(&self) -> Option<usize> {
+        self.config.limit.filter(|_| self.exact_filter().is_none())
+    }
+
+    fn is_file_column(&self, index: usize) -> bool {
+        index < self.config.file_schema().fields().len()
+    }
+}
+
+/// Whether `options` hold keys, or a way to get them.
+pub fn is_encrypted(options: &TableParquetOptions) -> bool {
+    options.crypto.file_decryption.is_some() || options.crypto.factory_id.is_some()
+}
+
+/// One run of one partition of a [`Scan`].
+pub struct PartitionScan {
+    scan: Arc<Scan>,
+    index: usize,
+    context: Arc<TaskContext>,
+    footers: Footers,
+    batch_size: usize,
+    metrics: ScanMetrics,
+}
+
+/// Which side decodes the selections.
+#[derive(Clone, Copy, PartialEq)]
+enum Decoder {
+    Host,
+    Device,
+}
+
+type Selections = BoxStream<'static, Result<(Arc<OpenFile>, ParquetSelection)>>;
+
+impl PartitionScan {
+    /// What survives pruning in each of the partition's files, in order, up to the limit.
+    fn selections(self: &Arc<Self>, decoder: Decoder) -> Selections {
+        let limit = self.scan.decode_limit();
+        // The host decodes one file at a time, and leaves the rest for idle partitions to take.
+        let ahead = match (decoder, self.scan.config.limit) {
+            (Decoder::Device, None) => {
+                let execution = &self.context.session_config().options().execution;
+                execution.meta_fetch_concurrency.get()
+            }
+            _ => 1,
+        };
+        let this = Arc::clone(self);
+        let opened = stream::iter(self.files(decoder))
+            .map(move |file| Arc::clone(&this).open_or_blame(file, decoder))
+            .buffered(ahead)
+            .try_filter_map(async |opened| Ok(opened))
+            .boxed();
+        let Some(limit) = limit else {
+            return opened;
+        };
+        let state = (opened, limit, self.footers.clone());
+        let limited = stream::try_unfold(state, async |(mut opened, wanted, footers)| {
+            if wanted == 0 {
+                return Ok(None);
+            }
+            let Some((file, mut selection)) = opened.try_next().await? else {
+                return Ok(None);
+            };
+            selection.truncate(wanted);
+            let indexed = open::load_offset_index(&footers, &mut selection).await;
+            indexed.map_err(|error| in_file(&selection.object, error))?;
+            let wanted = wanted - selection.num_rows();
+            Ok(Some(((file, selection), (opened, wanted, footers))))
+        });
+        limited.boxed()
+    }
+
+    fn files(&self, decoder: Decoder) -> Box<dyn Iterator<Item = PartitionedFile> + Send> {
+        let config = &self.scan.config;
+        let files = config.file_groups[self.index].files().to_vec();
+        if config.preserve_order || config.output_partitioning.is_some() {
+            return Box::new(files.into_iter());
+        }
+        let files = config.file_source.reorder_files(files);
+        let execution = &self.context.session_config().options().execution;
+        // The device reads far ahead, so one partition would take every file.
+        if decoder == Decoder::Device || !execution.enable_file_stream_work_stealing {
+            return Box::new(files.into_iter());
+        }
+        Box::new(self.scan.queues.join(self.index, files, &self.context))
+    }
+
+    async fn open_or_blame(
+        self: Arc<Self>,
+        file: PartitionedFile,
+        decoder: Decoder,
+    ) -> Result<Option<(Arc<OpenFile>, ParquetSelection)>> {
+        let opened = catch_damage_async(self.open(&file, decoder)).await;
+        opened.map_err(|error| in_file(&file.object_meta, error))
+    }
+}

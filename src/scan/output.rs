@@ -1,0 +1,118 @@
+//! Turns a file's decoded columns into the scan's output: row numbers, exact filter, projection.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, RecordBatchOptions};
+use arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use datafusion::physical_expr::expressions::{CastExpr, Column};
+use datafusion::physical_expr::projection::ProjectionExprs;
+use datafusion::physical_expr::utils::reassign_expr_columns;
+use datafusion::physical_expr::{PhysicalExpr, split_conjunction};
+use datafusion::physical_plan::filter::batch_filter;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use itertools::Itertools;
+
+use crate::format::parquet::selection::ParquetSelection;
+
+/// Batches in host memory.
+pub type HostBatches = BoxStream<'static, Result<RecordBatch>>;
+
+/// What is computed from one file's decoded columns.
+#[derive(Clone)]
+pub struct Output {
+    /// The decoded columns, then any columns of row numbers.
+    input: SchemaRef,
+    /// Applied in turn, so that none meets a row that an earlier one dropped.
+    filters: Arc<[Arc<dyn PhysicalExpr>]>,
+    columns: Arc<[Arc<dyn PhysicalExpr>]>,
+    schema: SchemaRef,
+}
+
+impl Output {
+    /// Binds `projection` and `filter` to the columns of `input`, by name.
+    pub fn try_new(
+        projection: ProjectionExprs,
+        filter: Option<Arc<dyn PhysicalExpr>>,
+        input: SchemaRef,
+        schema: SchemaRef,
+    ) -> Result<Self> {
+        let bind = |expr| reassign_expr_columns(expr, &input);
+        let filters = filter.iter().flat_map(split_conjunction).cloned();
+        Ok(Self {
+            filters: filters.map(bind).try_collect()?,
+            columns: projection.expr_iter().map(bind).try_collect()?,
+            input,
+            schema,
+        })
+    }
+
+    /// The output for `decoded`, which are the rows of `selection`.
+    pub fn apply(&self, selection: &ParquetSelection, decoded: HostBatches) -> HostBatches {
+        let this = self.clone();
+        let is_numbered = self.input.fields().len() > selection.schema().fields().len();
+        let mut numbers = is_numbered.then(|| selection.row_numbers());
+        let output = decoded.map(move |batch| match &mut numbers {
+            Some(numbers) => this.evaluate(this.number(batch?, numbers)?),
+            None => this.evaluate(batch?),
+        });
+        let output = output.try_filter(|batch| std::future::ready(batch.num_rows() > 0));
+        output.boxed()
+    }
+
+    /// The decoded columns that make up the output, if nothing has to be computed.
+    pub fn as_columns(&self) -> Option<Vec<usize>> {
+        let outputs = self.columns.iter().zip(self.schema.fields());
+        let columns = outputs.map(|(expr, field)| {
+            // The adapter also casts where only a field's metadata or nullability differs.
+            let expr = expr.downcast_ref::<CastExpr>().map_or(expr, CastExpr::expr);
+            let index = expr.downcast_ref::<Column>()?.index();
+            let stored = self.input.field(index);
+            let fits = field.is_nullable() || !stored.is_nullable();
+            (fits && stored.data_type() == field.data_type()).then_some(index)
+        });
+        columns.collect()
+    }
+
+    fn number(
+        &self,
+        batch: RecordBatch,
+        numbers: impl Iterator<Item = usize>,
+    ) -> Result<RecordBatch> {
+        let (_, mut columns, rows) = batch.into_parts();
+        let numbers = Int64Array::from_iter_values(numbers.take(rows).map(|row| row as i64));
+        columns.resize(self.input.fields().len(), Arc::new(numbers));
+        Ok(RecordBatch::try_new(Arc::clone(&self.input), columns)?)
+    }
+
+    fn evaluate(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
+        for filter in self.filters.iter() {
+            batch = batch_filter(&batch, filter)?;
+        }
+        let rows = batch.num_rows();
+        let columns = self.columns.iter();
+        let columns = columns.map(|expr| expr.evaluate(&batch)?.into_array_of_size(rows));
+        let columns: Vec<ArrayRef> = columns.try_collect()?;
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        let batch = RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options);
+        Ok(batch?)
+    }
+}
+
+/// The first `limit` rows of `batches`, which are not polled for more.
+pub fn take_rows(batches: HostBatches, limit: Option<usize>) -> HostBatches {
+    let Some(limit) = limit else {
+        return batches;
+    };
+    let taken = futures::stream::try_unfold((batches, limit), async |(mut batches, wanted)| {
+        if wanted == 0 {
+            return Ok(None);
+        }
+        Ok(batches.try_next().await?.map(|batch| {
+            let rows = batch.num_rows().min(wanted);
+            (batch.slice(0, rows), (batches, wanted - rows))
+        }))
+    });
+    taken.boxed()
+}
