@@ -4,3 +4,4 @@ mod arrays;
 mod gpu;
 mod kernels;
 mod random;
+mod sql;

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef, TimeUnit};
+use bytes::Bytes;
 use datafusion::common::config::ParquetOptions;
-use datafusion::common::{DataFusionError, Result, config_err, exec_err};
+use datafusion::common::{DataFusionError, Result, config_err, exec_datafusion_err, exec_err};
 use datafusion::datasource::physical_plan::parquet::metadata::CachedParquetMetaData;
 use datafusion::datasource::physical_plan::parquet::{
     Int96Coercer, apply_file_schema_type_coercions,
@@ -18,6 +19,7 @@ use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore};
 use parking_lot::Mutex;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::file::FOOTER_SIZE;
 use parquet::file::metadata::{
     FooterTail, PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader,
@@ -71,10 +73,17 @@ impl Footers {
         if let Some(footer) = self.cached(object) {
             return Ok(footer);
         }
-        let mut file = FileReader::new(&self.store, object);
-        let reader = ParquetMetaDataReader::new().with_prefetch_hint(self.prefetch);
-        let size = object.size;
-        let load = async move { Ok(reader.load_and_finish(&mut file, size).await?) };
+        let (mut file, size) = (FileReader::new(&self.store, object), object.size);
+        let prefetch = self.prefetch.unwrap_or(0).max(FOOTER_SIZE);
+        let load = async move {
+            let last = |bytes: usize| size.saturating_sub(bytes as u64)..size;
+            let mut tail = file.get_bytes(last(prefetch)).await?;
+            let length = parse_tail(&tail, size)?.metadata_length() + FOOTER_SIZE;
+            if length > tail.len() {
+                tail = file.get_bytes(last(length)).await?;
+            }
+            parse_footer(&tail.slice(tail.len() - length..))
+        };
         self.load_once(object, false, load).await
     }
 
@@ -150,24 +159,38 @@ pub fn is_same_version(a: &ObjectMeta, b: &ObjectMeta) -> bool {
 }
 
 /// Checks as much of a footer as `tail`, the end of a file of `size` bytes, holds.
-pub fn check_tail(tail: &[u8], size: u64) -> Result<()> {
+pub fn check_tail(tail: &Bytes, size: u64) -> Result<()> {
+    let end = parse_tail(tail, size)?;
+    let start = tail.len().checked_sub(end.metadata_length() + FOOTER_SIZE);
+    match start {
+        Some(start) if !end.is_encrypted_footer() => parse_footer(&tail.slice(start..)).map(drop),
+        _ => Ok(()),
+    }
+}
+
+/// The footer's length and kind, from the last bytes of a file of `size`.
+fn parse_tail(tail: &[u8], size: u64) -> Result<FooterTail> {
     if tail.ends_with(b"VTXF") {
         return exec_err!("{NO_VORTEX}");
     }
-    let split = tail.split_last_chunk::<FOOTER_SIZE>();
-    let Some((rest, Ok(footer))) = split.map(|(rest, end)| (rest, FooterTail::try_new(end))) else {
+    let Some(Ok(end)) = tail.last_chunk().map(FooterTail::try_new) else {
         return exec_err!("it has no Parquet footer: it is cut off, or is not a Parquet file");
     };
-    let length = footer.metadata_length();
+    let length = end.metadata_length();
     if (length + FOOTER_SIZE) as u64 > size {
         return exec_err!("the file is damaged: its footer claims {length} bytes of its {size}");
     }
-    if let Some(start) = rest.len().checked_sub(length)
-        && !footer.is_encrypted_footer()
-    {
-        catch_damage(|| Ok(ParquetMetaDataReader::decode_metadata(&rest[start..])?))?;
+    Ok(end)
+}
+
+fn parse_footer(footer: &Bytes) -> Result<ParquetMetaData> {
+    if parse_tail(footer, footer.len() as u64)?.is_encrypted_footer() {
+        return exec_err!("it is encrypted, and the table has no key for it");
     }
-    Ok(())
+    catch_damage(|| {
+        let parsed = ParquetMetaDataReader::new().parse_and_finish(footer);
+        parsed.map_err(|error| exec_datafusion_err!("its footer is damaged: {error}"))
+    })
 }
 
 /// Pairs `footer` with the Arrow types in which to decode it for a table of `table_schema`.

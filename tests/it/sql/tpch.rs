@@ -1,0 +1,35 @@
+//! The TPC-H example's data and queries, at a tiny scale.
+
+#[path = "../../../examples/tpch/data.rs"]
+mod data;
+#[path = "../../../examples/tpch/queries.rs"]
+#[expect(dead_code, reason = "only the example reports times")]
+mod queries;
+
+use std::path::Path;
+
+use super::support::{Folder, Side, stock};
+
+on_both_sides!(every_query_equals_stock);
+
+async fn every_query_equals_stock(side: Side) {
+    let folder = Folder::new();
+    let path = folder.path("");
+    let path = Path::new(&path);
+    assert_eq!(data::generate(path, 0.002).unwrap(), 8);
+    assert_eq!(data::generate(path, 0.002).unwrap(), 0);
+    let (ours, stock) = (side.session(), stock());
+    data::register(&ours, path).await.unwrap();
+    data::register(&stock, path).await.unwrap();
+    for (number, sql) in (1..).zip(queries::QUERIES) {
+        let expected = queries::run(&stock, sql).await.unwrap();
+        let outcome = queries::run(&ours, sql).await.unwrap();
+        assert!(outcome.has_same_rows(&expected), "query {number}");
+        let used = (outcome.pages_on_host > 0, outcome.pages_on_device > 0);
+        assert_eq!(
+            used,
+            (side == Side::Host, side == Side::Device),
+            "query {number}"
+        );
+    }
+}
