@@ -23,7 +23,7 @@ pub async fn get_range(
     match store.get_opts(&object.location, options).await {
         Ok(result) if result.range == range => Ok(result),
         Ok(result) => exec_err!(
-            "bytes {range:?} are past the end of the file, which has {}",
+            "the file is cut off or damaged: it has {} bytes, and {range:?} are needed",
             result.meta.size
         ),
         Err(object_store::Error::Precondition { .. }) => {
@@ -70,5 +70,8 @@ pub async fn catch_damage_async<T>(parse: impl Future<Output = Result<T>>) -> Re
 fn damage(panic: Box<dyn std::any::Any + Send>) -> DataFusionError {
     let message = panic.downcast_ref::<String>().map(String::as_str);
     let message = message.or_else(|| panic.downcast_ref::<&str>().copied());
-    exec_datafusion_err!("the file is damaged: {}", message.unwrap_or("no details"))
+    exec_datafusion_err!(
+        "the file seems damaged: {}",
+        message.unwrap_or("no details")
+    )
 }

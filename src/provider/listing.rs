@@ -29,6 +29,7 @@ use object_store::{
     CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
     PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions,
 };
+use parquet::file::FOOTER_SIZE;
 use url::Url;
 
 use crate::format::parquet::footer::{check_tail, is_same_version};
@@ -125,11 +126,17 @@ impl CheckedStore {
         self.scope == Scope::Table || path.extension() == Some("parquet")
     }
 
-    fn forget_older_footer(&self, file: &ObjectMeta) {
+    /// Readies DataFusion to read the footer of a file that it has just found.
+    fn found(&self, mut file: ObjectMeta) -> ObjectMeta {
         let cached = self.footers.get(&file.location);
-        if cached.is_some_and(|cached| !is_same_version(&cached.meta, file)) {
+        if cached.is_some_and(|cached| !is_same_version(&cached.meta, &file)) {
             self.footers.remove(&file.location);
         }
+        // It would refuse a shorter file unread and unnamed. This way, the read says what is wrong.
+        if file.size > 0 && file.location.extension() == Some("parquet") {
+            file.size = file.size.max(FOOTER_SIZE as u64);
+        }
+        file
     }
 
     /// `file` as it should be listed under `folder`, if at all.
@@ -150,20 +157,21 @@ impl CheckedStore {
                 return Err(refusal(folder, "an Iceberg", "iceberg-rust"));
             }
             _ if checked.iter().any(|name| is_hidden(name)) => return Ok(None),
-            _ => self.forget_older_footer(&file),
+            _ => {}
         }
-        Ok(Some(file.clone()))
+        Ok(Some(self.found(file.clone())))
     }
 
     /// A filter on hive columns lists only their folder, which would miss a Delta log above it.
     fn delta_log_above(&self, folder: &Path) -> BoxStream<'static, StoreResult<ObjectMeta>> {
-        let root = folder.parts().take_while(|p| !p.as_ref().contains('='));
+        let mut root: Vec<_> = folder.parts().collect();
+        while root.pop_if(|part| part.as_ref().contains('=')).is_some() {}
         let root = Path::from_iter(root);
         if self.scope == Scope::Session || root == *folder {
             return stream::empty().boxed();
         }
         let log = self.inner.list(Some(&root.clone().join("_delta_log")));
-        // Leave to list the table need not reach above it.
+        // Permission to list a table need not reach above it, so a failure here is no error.
         let log = log.take(1).filter(|entry| future::ready(entry.is_ok()));
         log.map(move |_| Err(refusal(&root, "a Delta", "delta-rs")))
             .boxed()
@@ -202,9 +210,9 @@ impl ObjectStore for CheckedStore {
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> StoreResult<GetResult> {
         let is_head = options.head;
-        let result = self.inner.get_opts(path, options).await?;
-        if is_head {
-            self.forget_older_footer(&result.meta);
+        let mut result = self.inner.get_opts(path, options).await?;
+        if is_head && self.covers(path) {
+            result.meta = self.found(result.meta);
         }
         Ok(result)
     }
@@ -218,7 +226,7 @@ impl ObjectStore for CheckedStore {
         let result = self.inner.get_opts(path, options).await?;
         let file = result.meta.clone();
         let bytes = result.bytes().await?;
-        if range.end == file.size {
+        if range.end >= file.size {
             let checked = check_tail(&bytes, file.size);
             checked.map_err(|error| store_error(in_file(&file, error)))?;
         }

@@ -22,7 +22,8 @@ use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::file::FOOTER_SIZE;
 use parquet::file::metadata::{
-    FooterTail, PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader,
+    FileMetaData, FooterTail, PageIndexPolicy, ParquetMetaData, ParquetMetaDataBuilder,
+    ParquetMetaDataReader,
 };
 
 use super::reader::FileReader;
@@ -225,7 +226,33 @@ fn with_schema(
     if let Some(schema) = schema {
         options = options.with_schema(schema);
     }
-    Ok(ArrowReaderMetadata::try_new(footer, options)?)
+    Ok(ArrowReaderMetadata::try_new(
+        with_true_row_count(footer),
+        options,
+    )?)
+}
+
+/// Some writers leave the file's row count at zero, and the parquet crate then reads no rows.
+fn with_true_row_count(footer: Arc<ParquetMetaData>) -> Arc<ParquetMetaData> {
+    let groups = footer.row_groups().iter();
+    let rows = groups.fold(0, |rows, group| group.num_rows().saturating_add(rows));
+    let file = footer.file_metadata();
+    if file.num_rows() >= rows {
+        return footer;
+    }
+    let file = FileMetaData::new(
+        file.version(),
+        rows,
+        file.created_by().map(str::to_owned),
+        file.key_value_metadata().cloned(),
+        file.schema_descr_ptr(),
+        file.column_orders().cloned(),
+    );
+    let counted = ParquetMetaDataBuilder::new(file)
+        .set_row_groups(footer.row_groups().to_vec())
+        .set_column_index(footer.column_index().cloned())
+        .set_offset_index(footer.offset_index().cloned());
+    Arc::new(counted.build())
 }
 
 /// Everything after this treats the footer's counts and offsets as unsigned.

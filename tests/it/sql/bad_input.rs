@@ -5,7 +5,7 @@ use std::fs;
 use datafusion::prelude::SessionContext;
 use datafusion_cuda::GpuTableProvider;
 use parquet::basic::Compression;
-use rand::{Rng, SeedableRng};
+use rand::Rng;
 
 use super::store::{LOCATION, TestStore};
 use super::support::*;
@@ -142,7 +142,7 @@ async fn a_store_that_fails_or_cuts_short_is_an_error(side: Side) {
 }
 
 async fn random_damage_gives_rows_or_a_named_error(side: Side) {
-    let mut rng = rand::rngs::StdRng::seed_from_u64(5);
+    let mut rng = crate::random::seeded(5);
     let ctx = side.session();
     // Two readers need not agree on a damaged file.
     run(&ctx, "set gpu.verify = false").await;

@@ -22,7 +22,8 @@ use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::physical_expr::expressions::col;
 use datafusion::physical_expr::{Partitioning, PhysicalExpr};
 use datafusion::physical_expr_adapter::{
-    PhysicalExprAdapter, PhysicalExprAdapterFactory, replace_columns_with_literals,
+    DefaultPhysicalExprAdapter, PhysicalExprAdapter, PhysicalExprAdapterFactory,
+    replace_columns_with_literals,
 };
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::Expr;
@@ -145,14 +146,20 @@ async fn a_reader_factory_is_left_alone(side: Side) {
 struct Sevens;
 
 impl PhysicalExprAdapterFactory for Sevens {
-    fn create(&self, _: SchemaRef, _: SchemaRef) -> Result<Arc<dyn PhysicalExprAdapter>> {
-        Ok(Arc::new(Self))
+    fn create(&self, table: SchemaRef, file: SchemaRef) -> Result<Arc<dyn PhysicalExprAdapter>> {
+        Ok(Arc::new(SevensAdapter(DefaultPhysicalExprAdapter::new(
+            table, file,
+        ))))
     }
 }
 
-impl PhysicalExprAdapter for Sevens {
+#[derive(Debug)]
+struct SevensAdapter(DefaultPhysicalExprAdapter);
+
+impl PhysicalExprAdapter for SevensAdapter {
     fn rewrite(&self, expr: Arc<dyn PhysicalExpr>) -> Result<Arc<dyn PhysicalExpr>> {
-        replace_columns_with_literals(expr, &[("k", ScalarValue::from(7i64))].into())
+        let seven = [("k", ScalarValue::from(7i64))].into();
+        self.0.rewrite(replace_columns_with_literals(expr, &seven)?)
     }
 }
 

@@ -11,8 +11,8 @@ use datafusion::prelude::SessionContext;
 use itertools::Itertools;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::properties::{EnabledStatistics, WriterPropertiesBuilder};
+use rand::Rng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
 
 use super::store::{LOCATION, TestStore};
 use super::support::*;
@@ -259,7 +259,7 @@ async fn a_footer_is_read_once_and_indexes_only_when_of_use(side: Side) {
 }
 
 async fn random_predicates_equal_the_table_in_memory(side: Side) {
-    let mut rng = rand::rngs::StdRng::seed_from_u64(2);
+    let mut rng = crate::random::seeded(2);
     let (ours, oracle) = (side.session(), stock());
     let folder = Folder::new();
     let mut files = Vec::new();

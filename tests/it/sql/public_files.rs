@@ -55,6 +55,7 @@ async fn corpus_gives_the_rows_of_the_parquet_crate(side: Side) {
         else {
             continue;
         };
+        let footer = reader.metadata().clone();
         let Ok(expected) = reader.build().unwrap().collect::<Result<Vec<_>, _>>() else {
             continue;
         };
@@ -62,7 +63,16 @@ async fn corpus_gives_the_rows_of_the_parquet_crate(side: Side) {
         create_table(&ctx, path.to_str().unwrap()).await.unwrap();
         let ran = try_run(&ctx, "select * from t").await;
         let actual = ran.unwrap_or_else(|e| panic!("{path:?}: {e}")).rows();
-        assert!(actual == rows(&expected), "{path:?}: {actual:?}");
+        let stored: i64 = footer
+            .row_groups()
+            .iter()
+            .map(|group| group.num_rows())
+            .sum();
+        assert_eq!(actual.len() as i64, stored, "{path:?}");
+        // The crate reads nothing from a file whose own row count was left at zero.
+        if footer.file_metadata().num_rows() > 0 {
+            assert!(actual == rows(&expected), "{path:?}: {actual:?}");
+        }
         compared += 1;
     }
     assert!(compared > 40, "only {compared} files");

@@ -30,6 +30,7 @@ on_both_sides!(
     nulls_keep_sorted_files_from_chaining,
     fields_of_a_null_struct_are_null,
     int96_reaches_the_year_9999,
+    rows_are_counted_by_row_group,
     hidden_files_are_not_data,
     delta_and_iceberg_folders_are_refused,
 );
@@ -293,6 +294,22 @@ async fn int96_reaches_the_year_9999(side: Side) {
         answer(&ctx, "select ts from t").await,
         "9999-12-31T00:00:00"
     );
+}
+
+async fn rows_are_counted_by_row_group(side: Side) {
+    let mut file = encode(&batch([("a", integers(0..50))]), paged(30, 30));
+    // In Thrift: the next field is the 64-bit integer 50, and the one after it a list.
+    let count = file
+        .windows(3)
+        .rposition(|bytes| bytes == [0x16, 100, 0x19]);
+    file[count.unwrap() + 1] = 0;
+    let folder = Folder::new();
+    folder.put("0.parquet", file);
+    let cases = [
+        ("select count(*) from t", "50"),
+        ("select sum(a) from t", "1225"),
+    ];
+    assert_answers(&side.table(&folder).await, &cases).await;
 }
 
 async fn hidden_files_are_not_data(side: Side) {
