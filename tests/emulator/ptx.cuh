@@ -13,3 +13,6 @@ T* global(T* pointer) {
 }
 
 inline void prefetch(const void* address) { *static_cast<const volatile u8*>(address); }
+
+inline void start_copy(uint4* to, const uint4* from) { *to = *from; }
+inline void finish_copies() {}

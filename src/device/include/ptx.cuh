@@ -20,3 +20,21 @@ DEVICE T* global(T* pointer) {
 
 // Starts to load the cache line at `address`.
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.L1 [%0];" ::"l"(address)); }
+
+// Starts copying 16 aligned bytes from global to shared memory, past the registers where the card
+// can. They are there once the same thread has called `finish_copies`.
+DEVICE void start_copy(uint4* to, const uint4* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(to))),
+               "l"(from)
+               : "memory");
+#else
+  *to = *global(from);
+#endif
+}
+
+DEVICE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
