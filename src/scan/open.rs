@@ -95,7 +95,6 @@ impl PartitionScan {
             row_groups,
         };
 
-        // Asked before pruning, so that a filter that completes meanwhile is still applied later.
         let changing_predicate = predicate.clone().filter(|predicate| {
             DynamicFilterTracking::classify(predicate)
                 .watcher()
