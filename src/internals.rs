@@ -1,5 +1,6 @@
 //! What the project's own shell, tests and benchmarks reach. None of it is a promise.
 
+pub use crate::compute::codec::{Codec, Compressed, decompress, describe_fault};
 pub use crate::device::{
     Arena, DeviceBuffer, Grid, Header, Kernel, Module, Nvrtc, Ptr, Report, Stream,
 };
@@ -8,4 +9,8 @@ pub use crate::format::parquet::footer::NO_VORTEX;
 pub use crate::provider::is_hidden;
 
 /// Every kernel module.
-pub static MODULES: &[&Module] = &[&crate::array::STRINGS_MODULE];
+pub static MODULES: &[&Module] = &[
+    &crate::array::STRINGS_MODULE,
+    &crate::compute::codec::LZ4_MODULE,
+    &crate::compute::codec::SNAPPY_MODULE,
+];

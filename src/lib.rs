@@ -19,6 +19,7 @@
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod array;
+mod compute;
 mod device;
 mod exec;
 mod format;

@@ -2,6 +2,7 @@
 #pragma once
 #include "abi.h"
 
+#define __CUDA_ARCH__ 750
 #define __global__
 #define __device__
 #define __constant__

@@ -1,6 +1,7 @@
 //! The one integration-test binary: linking DataFusion is slow, so every suite is a module of it.
 
 mod arrays;
+mod codecs;
 mod gpu;
 mod kernels;
 mod random;

@@ -38,3 +38,15 @@ DEVICE void finish_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
+
+// Sets a flag in global memory, after all writes that this thread has made or met at a barrier.
+DEVICE void store_release(u32* flag, u32 value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// Reads such a flag. Later reads see what was written before it.
+DEVICE u32 load_acquire(const u32* flag) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}

@@ -1,0 +1,3 @@
+//! Algorithms over device memory.
+
+pub(crate) mod codec;

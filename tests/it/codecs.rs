@@ -1,0 +1,224 @@
+//! The decompression kernels, against the codecs' own crates and hand-made streams.
+
+use datafusion_cuda::internals::{Codec, Compressed, Report, decompress, describe_fault};
+use rand::prelude::*;
+
+use crate::gpu::device;
+use crate::random::seeded;
+
+const CODECS: [Codec; 2] = [Codec::Snappy, Codec::Lz4Block];
+const GUARD: [u8; 16] = [0xa5; 16];
+
+/// Decompresses pages, given with their stated sizes, in one call. Inputs are at odd addresses, and
+/// nothing between the outputs may change.
+fn inflate(codec: Codec, pages: &[(Vec<u8>, usize)]) -> (Vec<Vec<u8>>, Option<Report>) {
+    let (mut input, mut output, mut places) = (Vec::new(), GUARD.to_vec(), Vec::new());
+    for (bytes, len) in pages {
+        input.push(0xff);
+        places.push((input.len(), output.len()));
+        input.extend(bytes);
+        output.resize(output.len() + len.next_multiple_of(16), 0x5a);
+        output.extend(GUARD);
+    }
+    let job = device().run_blocking(|stream| {
+        let (from, to) = (stream.table(&input)?, stream.alloc(output.len())?);
+        stream.write(&to, &output)?;
+        let error = stream.alloc_zeroed(8)?;
+        let table: Vec<_> = (0..)
+            .zip(pages.iter().zip(&places))
+            .map(|(item, ((bytes, len), &(input, output)))| Compressed {
+                input: from.offset(input),
+                output: stream.ptr::<u8>(&to).offset(output),
+                input_len: bytes.len() as u32,
+                output_len: *len as u32,
+                item,
+            })
+            .collect();
+        // SAFETY: the stream holds the three buffers, in which the pages are laid out above.
+        unsafe { decompress(stream, codec, &table, stream.ptr(&error)) }?;
+        Ok((stream.read::<u8>(&to)?, stream.read::<u64>(&error)?[0]))
+    });
+    let (output, error) = job.unwrap();
+    let outputs = pages.iter().zip(places).map(|((_, len), (_, at))| {
+        assert_eq!(output[at - 16..][..16], GUARD);
+        assert_eq!(output[at + len.next_multiple_of(16)..][..16], GUARD);
+        output[at..at + len].to_vec()
+    });
+    (outputs.collect(), Report::from_word(error))
+}
+
+/// Checks pairs of a stream and what it holds.
+fn assert_inflates(codec: Codec, cases: &[(Vec<u8>, Vec<u8>)]) {
+    let sized = |(stream, plain): &(Vec<u8>, Vec<u8>)| (stream.clone(), plain.len());
+    let (outputs, report) = inflate(codec, &cases.iter().map(sized).collect::<Vec<_>>());
+    assert_eq!(report, None, "{codec:?}");
+    for (case, (output, (_, plain))) in outputs.iter().zip(cases).enumerate() {
+        let differs = output.iter().zip(plain).position(|(a, b)| a != b);
+        assert_eq!(differs, None, "{codec:?}, case {case}");
+    }
+}
+
+fn fault_of(codec: Codec, stream: &[u8], len: usize) -> &'static str {
+    let sound = (compress(codec, b"sound"), 5);
+    let (outputs, report) = inflate(codec, &[sound, (stream.to_vec(), len)]);
+    let report = report.unwrap_or_else(|| panic!("{codec:?} accepts {stream:?}"));
+    assert_eq!((&outputs[0][..], report.item), (&b"sound"[..], 1));
+    describe_fault(report.code)
+}
+
+fn compress(codec: Codec, plain: &[u8]) -> Vec<u8> {
+    match codec {
+        Codec::Snappy => snap::raw::Encoder::new().compress_vec(plain).unwrap(),
+        Codec::Lz4Block => lz4_flex::block::compress(plain),
+        Codec::Zstd => zstd::bulk::compress(plain, 1).unwrap(),
+    }
+}
+
+fn noise(rng: &mut StdRng, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    rng.fill_bytes(&mut bytes);
+    bytes
+}
+
+const KINDS: usize = 7;
+
+/// Bytes like those of one kind of page.
+fn sample(rng: &mut StdRng, kind: usize, len: usize) -> Vec<u8> {
+    let words: Vec<Vec<u8>> = (0..60)
+        .map(|i| (0..2 + i % 9).map(|_| rng.random_range(97..123)).collect())
+        .collect();
+    let mut bytes = Vec::new();
+    while bytes.len() < len {
+        let some = 1 << rng.random_range(0..15);
+        match kind {
+            0 => bytes.extend(words.choose(rng).unwrap()),
+            1 => bytes.extend(rng.random_range(0..100_000u64).to_le_bytes()),
+            2 => bytes.extend(noise(rng, len)),
+            3 => bytes.extend(vec![rng.random::<u8>() | 0xfe; some]),
+            4 => bytes.push(rng.random::<u8>() & rng.random::<u8>() & 0x3f),
+            5 => {
+                bytes.extend(noise(rng, some));
+                let from = rng.random_range(0..bytes.len());
+                bytes.extend_from_within(from..bytes.len().min(from + 300));
+            }
+            _ => {
+                let kind = rng.random_range(0..KINDS - 1);
+                bytes.extend(sample(rng, kind, some));
+            }
+        }
+    }
+    bytes.truncate(len);
+    bytes
+}
+
+#[test]
+fn pages_of_every_kind_and_size_come_back() {
+    let rng = &mut seeded(1);
+    let mut pages = vec![vec![], vec![7], vec![0; 140_000], sample(rng, 6, 300_000)];
+    for kind in 0..KINDS {
+        let lens = [
+            rng.random_range(2..300),
+            8192,
+            rng.random_range(66_000..90_000),
+        ];
+        pages.extend(lens.map(|len| sample(rng, kind, len)));
+    }
+    for codec in CODECS {
+        let pair = |plain: &Vec<u8>| (compress(codec, plain), plain.clone());
+        let mut cases: Vec<_> = pages.iter().map(pair).collect();
+        cases.push((vec![], vec![]));
+        assert_inflates(codec, &cases);
+    }
+}
+
+/// Snappy that no usual writer makes: every form of length and offset, at any distance.
+fn unusual_snappy(rng: &mut StdRng, len: usize, longest_literal: u32) -> (Vec<u8>, Vec<u8>) {
+    let (mut body, mut plain) = (Vec::new(), Vec::<u8>::new());
+    while plain.len() < len {
+        if plain.is_empty() || rng.random_bool(0.3) {
+            let last = rng.random_range(0..longest_literal) >> rng.random_range(0..16);
+            let bytes = rng.random_range(1 + last.max(1).ilog2() as usize / 8..=4);
+            body.push((59 + bytes as u8) << 2);
+            body.extend(&last.to_le_bytes()[..bytes]);
+            let literal = noise(rng, last as usize + 1);
+            body.extend(&literal);
+            plain.extend(literal);
+        } else {
+            let offset = 1 + (rng.random_range(0..plain.len()) >> rng.random_range(0..12));
+            let count = rng.random_range(1..=64) >> rng.random_range(0..7) | 1;
+            let is_wide = offset > 0xffff || rng.random();
+            body.push((count.min(64) - 1) << 2 | 2 | u8::from(is_wide));
+            body.extend(&offset.to_le_bytes()[..if is_wide { 4 } else { 2 }]);
+            (0..count.min(64)).for_each(|_| plain.push(plain[plain.len() - offset]));
+        }
+    }
+    let stated = (0..5).map(|i| (plain.len() >> (7 * i)) as u8 & 127 | u8::from(i < 4) << 7);
+    (stated.chain(body).collect(), plain)
+}
+
+#[test]
+fn snappy_matches_may_reach_anywhere() {
+    let rng = &mut seeded(2);
+    let cases = [(20_000, 1), (140_000, 100), (200_000, 40_000)]
+        .map(|(len, longest_literal)| unusual_snappy(rng, len, longest_literal));
+    for (stream, plain) in &cases {
+        assert!(snap::raw::Decoder::new().decompress_vec(stream).unwrap() == *plain);
+    }
+    assert_inflates(Codec::Snappy, &cases);
+}
+
+#[test]
+fn lz4_lengths_may_span_windows() {
+    let mut plain = noise(&mut seeded(3), 1_200_000);
+    plain.extend([255; 70_000]);
+    plain.extend(b"and a literal to end on");
+    let stream = compress(Codec::Lz4Block, &plain);
+    assert_inflates(Codec::Lz4Block, &[(stream, plain)]);
+    assert!(fault_of(Codec::Lz4Block, &[255; 50_000], 60_000).contains("cut off"));
+}
+
+#[test]
+fn a_page_that_lies_about_its_size_is_reported() {
+    let plain = sample(&mut seeded(4), 0, 10_000);
+    for codec in CODECS {
+        let stream = compress(codec, &plain);
+        for len in [0, 9_999, 10_001] {
+            assert!(fault_of(codec, &stream, len).contains("stated size"));
+        }
+        assert!(fault_of(codec, &[], 1).contains("stated size"));
+        assert!(fault_of(codec, &stream[..stream.len() - 1], 10_000).contains("cut off"));
+    }
+}
+
+#[test]
+fn a_match_before_the_start_is_reported() {
+    for offset in [0, 2] {
+        let snappy = [5, 0, b'a', 1, offset];
+        assert!(fault_of(Codec::Snappy, &snappy, 5).contains("before its start"));
+        let lz4 = [0x10, b'a', offset, 0, 0x10, b'b'];
+        assert!(fault_of(Codec::Lz4Block, &lz4, 6).contains("before its start"));
+    }
+}
+
+#[test]
+fn damage_stays_within_its_page() {
+    let rng = &mut seeded(5);
+    for codec in CODECS {
+        let mut pages = Vec::new();
+        for case in 0..20 * KINDS {
+            let len = rng.random_range(20..if case % 5 == 0 { 30_000 } else { 2_000 });
+            let mut stream = compress(codec, &sample(rng, case % KINDS, len));
+            for _ in 0..rng.random_range(1..4) {
+                // Headers and tables are near the start.
+                let at = rng.random_range(0..stream.len()) >> rng.random_range(0..6);
+                stream[at] ^= [1 << rng.random_range(0..8), rng.random()][case % 2];
+            }
+            pages.push((stream, len));
+        }
+        let plain = sample(rng, 0, 9_000);
+        pages.push((compress(codec, &plain), plain.len()));
+        let (outputs, report) = inflate(codec, &pages);
+        assert!(report.is_some_and(|report| (report.item as usize) < pages.len() - 1));
+        assert!(outputs.last() == Some(&plain));
+    }
+}
