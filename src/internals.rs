@@ -13,4 +13,5 @@ pub static MODULES: &[&Module] = &[
     &crate::array::STRINGS_MODULE,
     &crate::compute::codec::LZ4_MODULE,
     &crate::compute::codec::SNAPPY_MODULE,
+    &crate::compute::codec::ZSTD_MODULE,
 ];

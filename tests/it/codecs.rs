@@ -1,12 +1,14 @@
 //! The decompression kernels, against the codecs' own crates and hand-made streams.
 
+use std::io::Write;
+
 use datafusion_cuda::internals::{Codec, Compressed, Report, decompress, describe_fault};
 use rand::prelude::*;
 
 use crate::gpu::device;
 use crate::random::seeded;
 
-const CODECS: [Codec; 2] = [Codec::Snappy, Codec::Lz4Block];
+const CODECS: [Codec; 3] = [Codec::Snappy, Codec::Lz4Block, Codec::Zstd];
 const GUARD: [u8; 16] = [0xa5; 16];
 
 /// Decompresses pages, given with their stated sizes, in one call. Inputs are at odd addresses, and
@@ -175,6 +177,108 @@ fn lz4_lengths_may_span_windows() {
     let stream = compress(Codec::Lz4Block, &plain);
     assert_inflates(Codec::Lz4Block, &[(stream, plain)]);
     assert!(fault_of(Codec::Lz4Block, &[255; 50_000], 60_000).contains("cut off"));
+}
+
+#[test]
+fn zstd_of_every_level_comes_back() {
+    let rng = &mut seeded(6);
+    let mut cases = Vec::new();
+    for (level, kind) in [-5, 2, 3, 5, 7, 9, 12, 16, 19, 22].into_iter().zip(0..) {
+        for (kind, len) in [(kind % KINDS, 30_000), (6, 20_000), (kind % 2, 40 << kind)] {
+            let plain = sample(rng, kind, len);
+            cases.push((zstd::bulk::compress(&plain, level).unwrap(), plain));
+        }
+    }
+    assert_inflates(Codec::Zstd, &cases);
+}
+
+/// Flushing makes small blocks, which reuse the tables and offsets of those before them.
+#[test]
+fn zstd_may_be_streamed_in_several_frames() {
+    let rng = &mut seeded(7);
+    let cases = [(0, 1), (0, 9), (1, 19), (4, 3), (3, 3), (6, 7)].map(|(kind, level)| {
+        let (mut stream, plain) = (Vec::new(), sample(rng, kind, 40_000));
+        for (frame, has_checksum) in plain.chunks(25_000).zip([true, false]) {
+            let mut encoder = zstd::Encoder::new(&mut stream, level).unwrap();
+            encoder.include_checksum(has_checksum).unwrap();
+            encoder.window_log(27).unwrap();
+            for block in frame.chunks(rng.random_range(300..3_000)) {
+                encoder.write_all(block).unwrap();
+                encoder.flush().unwrap();
+            }
+            encoder.finish().unwrap();
+            stream.extend([0x53, 0x2a, 0x4d, 0x18, 2, 0, 0, 0, b'h', b'i']);
+            stream.extend(compress(Codec::Zstd, &[]));
+        }
+        (stream, plain)
+    });
+    assert_inflates(Codec::Zstd, &cases);
+}
+
+/// A frame of compressed blocks, with a window of 1 MiB.
+fn zstd_frame(blocks: &[&[u8]]) -> Vec<u8> {
+    let mut frame = vec![0x28, 0xb5, 0x2f, 0xfd, 0, 10 << 3];
+    for (index, block) in blocks.iter().enumerate() {
+        let header = block.len() << 3 | 2 << 1 | usize::from(index + 1 == blocks.len());
+        frame.extend(&header.to_le_bytes()[..3]);
+        frame.extend(*block);
+    }
+    frame
+}
+
+/// Modes that give each of a sequence's three codes a single value, which follows.
+const SINGLE_CODES: u8 = 0b0101_0100;
+const REUSED_CODES: u8 = 0b1111_1100;
+
+#[test]
+fn zstd_corners_that_writers_avoid_come_back() {
+    let start: &[u8] = &[
+        &[12 << 3][..],
+        b"abcdefghijkl",
+        &[1, SINGLE_CODES, 12, 3, 1, 0b1110],
+    ]
+    .concat();
+    let frames = [
+        // Repeated literals, and then the tables of the block before.
+        zstd_frame(&[start, &[30 << 3 | 1, b'x', 2, REUSED_CODES, 0b111_0010]]),
+        // Inherited offsets: the first less one, twice, and then the third in turn.
+        zstd_frame(&[start, &[0, 2, SINGLE_CODES, 0, 1, 2, 0b111]]),
+        zstd_frame(&[start, &[0, 0], &[0, 4, SINGLE_CODES, 0, 1, 2, 0b1_0000]]),
+        // As many sequences as a block holds, and then one match as long as a block.
+        zstd_frame(&[start, &[0, 255, 0xaa, 0x2b, SINGLE_CODES, 0, 0, 0, 1]]),
+        zstd_frame(&[start, &[0, 1, SINGLE_CODES, 0, 0, 52, 0xfd, 0xff, 1]]),
+        // Five literals in one stream under plain weights, and then three under the same tree.
+        zstd_frame(&[
+            &[0x52, 0, 1, 129, 0x21, 0b0100_1011, 1, 0],
+            &[0x33, 0x40, 0, 0b11_0100, 0],
+        ]),
+    ];
+    let cases = frames.map(|frame| {
+        let plain = zstd::decode_all(&frame[..]).unwrap_or_else(|e| panic!("{frame:?}: {e}"));
+        (frame, plain)
+    });
+    assert_inflates(Codec::Zstd, &cases);
+}
+
+#[test]
+fn zstd_faults_say_which_part_is_wrong() {
+    let with_dictionary = vec![0x28, 0xb5, 0x2f, 0xfd, 1, 0, 7, 1, 0, 0];
+    for (frame, part) in [
+        (b"not Zstandard".to_vec(), "header"),
+        (with_dictionary, "dictionary"),
+        (zstd_frame(&[&[0, 1, REUSED_CODES, 1]]), "header"),
+        (
+            zstd_frame(&[&[0x32, 0xc0, 0, 129, 0x21, 0xff, 0]]),
+            "literals",
+        ),
+        (zstd_frame(&[&[0, 1, SINGLE_CODES, 1, 0, 0, 1]]), "matches"),
+        (
+            zstd_frame(&[&[0, 1, SINGLE_CODES, 0, 0, 0, 1]]),
+            "before its start",
+        ),
+    ] {
+        assert!(fault_of(Codec::Zstd, &frame, 3).contains(part), "{frame:?}");
+    }
 }
 
 #[test]

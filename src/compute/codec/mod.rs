@@ -8,11 +8,13 @@
 
 mod elements;
 mod execute;
+mod zstd;
 
-use datafusion::common::{Result, not_impl_err};
+use datafusion::common::Result;
 
 use crate::device::{Module, Ptr, Stream, shared};
 pub(crate) use elements::{LZ4_MODULE, SNAPPY_MODULE};
+pub(crate) use zstd::ZSTD_MODULE;
 
 shared! {
     CODEC_TABLES = "codec_tables.cuh";
@@ -35,6 +37,10 @@ shared! {
         WrongSize,
         CutOff,
         BadOffset,
+        BadHeader,
+        BadLiterals,
+        BadSequences,
+        NeedsDictionary,
     }
 }
 
@@ -52,8 +58,8 @@ pub enum Codec {
 impl Codec {
     /// The modules that [`decompress`] launches.
     pub fn modules(self) -> &'static [&'static Module] {
-        static MODULES: [&Module; 2] = [&SNAPPY_MODULE, &LZ4_MODULE];
-        MODULES.get(self as usize..=self as usize).unwrap_or(&[])
+        static MODULES: [&Module; 3] = [&SNAPPY_MODULE, &LZ4_MODULE, &ZSTD_MODULE];
+        std::slice::from_ref(&MODULES[self as usize])
     }
 }
 
@@ -77,7 +83,7 @@ pub unsafe fn decompress(
         match codec {
             Codec::Snappy => elements::snappy(stream, pages, error),
             Codec::Lz4Block => elements::lz4(stream, pages, error),
-            Codec::Zstd => not_impl_err!("Zstandard on the device"),
+            Codec::Zstd => zstd::zstd(stream, pages, error),
         }
     }
 }
@@ -88,6 +94,12 @@ pub fn describe_fault(code: u32) -> &'static str {
         Ok(Fault::WrongSize) => "it does not decompress to its stated size",
         Ok(Fault::CutOff) => "its compressed data is cut off",
         Ok(Fault::BadOffset) => "its compressed data refers to bytes before its start",
+        Ok(Fault::BadHeader) => "a header in its Zstandard data is damaged",
+        Ok(Fault::BadLiterals) => "the literals in its Zstandard data are damaged",
+        Ok(Fault::BadSequences) => {
+            "the matches in its Zstandard data are damaged, or over 512 MiB back"
+        }
+        Ok(Fault::NeedsDictionary) => "its Zstandard data needs a dictionary",
         Err(_) => "its compressed data is damaged",
     }
 }
