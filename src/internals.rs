@@ -5,8 +5,13 @@ pub use crate::device::{
     Arena, DeviceBuffer, Grid, Header, Kernel, Module, Nvrtc, Ptr, Report, Stream,
 };
 pub use crate::exec::{DeviceBatchStream, download, execute_on_device, output_device};
+use crate::format::parquet::decode;
+pub use crate::format::parquet::decode::{Fetched, LocatedSelection, OpenSelection, Piece};
 pub use crate::format::parquet::footer::NO_VORTEX;
+pub use crate::format::parquet::host::decode_on_host;
+pub use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
 pub use crate::provider::is_hidden;
+pub use crate::scan::{DeviceDecoder, ScanMetrics};
 
 /// Every kernel module.
 pub static MODULES: &[&Module] = &[
@@ -14,4 +19,9 @@ pub static MODULES: &[&Module] = &[
     &crate::compute::codec::LZ4_MODULE,
     &crate::compute::codec::SNAPPY_MODULE,
     &crate::compute::codec::ZSTD_MODULE,
+    &decode::OPEN,
+    &decode::LEVELS,
+    &decode::TEXT,
+    &decode::DELTA,
+    &decode::EXPAND,
 ];

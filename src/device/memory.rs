@@ -14,7 +14,7 @@ use super::driver::{Attributes, Context, During, Handle, Queue};
 
 /// Every allocation is followed by this many bytes that kernels may read, so that wide loads need
 /// no test at a buffer's end. Their contents are arbitrary.
-pub const PADDING: usize = 64;
+const PADDING: usize = 64;
 
 /// Bytes of device memory held by buffers.
 #[derive(Clone, Copy, Debug)]

@@ -24,7 +24,7 @@ use datafusion::common::{DataFusionError, Result};
 use parking_lot::Mutex;
 
 pub use driver::Attributes;
-pub use memory::{Arena, DeviceBuffer, MemoryUse, PADDING};
+pub use memory::{Arena, DeviceBuffer, MemoryUse};
 pub(crate) use module::source;
 pub use module::{Header, Kernel, Module};
 pub use nvrtc::Nvrtc;

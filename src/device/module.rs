@@ -105,6 +105,7 @@ fn options(architecture: u32) -> Vec<String> {
         "--std=c++17",
         "--fmad=false",
         "--device-int128",
+        "--device-as-default-execution-space",
         "--generate-line-info",
     ];
     fixed

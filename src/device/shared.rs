@@ -20,6 +20,11 @@ impl<T> Ptr<T> {
         Self::at(self.0 + (count * size_of::<T>()) as u64)
     }
 
+    /// Takes this as an offset from null, made before the memory was, and moves it to `start`.
+    pub fn within(self, start: Ptr<u8>) -> Self {
+        Self::at(start.0 + self.0)
+    }
+
     /// The same address, as a pointer to `U`.
     pub fn cast<U>(self) -> Ptr<U> {
         Ptr::at(self.0)
@@ -88,6 +93,7 @@ macro_rules! shared {
     (@items $header:ident $file:literal [$($text:expr),*]
         $(#[$meta:meta])* $vis:vis const $name:ident: $type:ty = $value:expr; $($rest:tt)*
     ) => {
+        #[allow(dead_code, reason = "only kernels may use it")]
         $(#[$meta])* $vis const $name: $type = $value;
         shared!(@items $header $file [$($text,)* concat!(
             "constexpr ", stringify!($type), " ", stringify!($name), " = ", stringify!($value), ";\n"

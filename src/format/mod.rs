@@ -3,4 +3,5 @@
 pub mod nulls;
 pub mod parquet;
 pub mod read;
+pub mod source;
 pub mod zones;

@@ -42,8 +42,13 @@ pub async fn get_bytes(
     if range.is_empty() {
         return Ok(Bytes::new());
     }
-    let bytes = get_range(store, object, range.clone()).await?;
-    let bytes = bytes.bytes().await?;
+    whole_bytes(get_range(store, object, range).await?).await
+}
+
+/// All the bytes that `answer` promises.
+pub async fn whole_bytes(answer: GetResult) -> Result<Bytes> {
+    let range = answer.range.clone();
+    let bytes = answer.bytes().await?;
     if bytes.len() as u64 != range.end - range.start {
         return exec_err!("the store sent {} bytes for {range:?}", bytes.len());
     }

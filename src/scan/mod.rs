@@ -6,6 +6,7 @@
 //!                                 └─► host ──────────────────────────────┘
 //! ```
 
+mod device;
 mod files;
 mod metrics;
 mod on_device;
@@ -32,6 +33,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
+pub use self::device::DeviceDecoder;
 use self::files::FileQueues;
 pub use self::metrics::ScanMetrics;
 use self::open::OpenFile;
@@ -183,7 +185,7 @@ impl PartitionScan {
             let Some((file, mut selection)) = opened.try_next().await? else {
                 return Ok(None);
             };
-            selection.truncate(wanted);
+            selection = selection.slice(0, wanted);
             let indexed = open::load_offset_index(&footers, &mut selection).await;
             indexed.map_err(|error| in_file(&selection.object, error))?;
             let wanted = wanted - selection.num_rows();

@@ -6,17 +6,15 @@ use datafusion::common::Result;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::device::{Decoded, DeviceDecoder};
 use super::open::OpenFile;
 use super::output::{HostBatches, take_rows};
 use super::verify::verify;
-use super::{Decoder, PartitionScan, ScanMetrics};
+use super::{Decoder, PartitionScan};
 use crate::array::DeviceBatch;
 use crate::device::Device;
-use crate::format::parquet::host::decode_on_host;
 use crate::format::parquet::selection::ParquetSelection;
 use crate::options::GpuOptions;
-
-type Decoded = BoxStream<'static, Result<(Arc<OpenFile>, ParquetSelection, DeviceBatch)>>;
 
 impl PartitionScan {
     /// The partition's output, decoded on `device` and brought to the host.
@@ -25,7 +23,8 @@ impl PartitionScan {
         let batches = self
             .decoded(device)
             .map_ok(move |(file, selection, batch)| {
-                file.output.apply(&selection, self.download(batch))
+                file.output
+                    .apply(&selection, self.download(&selection, batch))
             });
         take_rows(batches.try_flatten().boxed(), limit)
     }
@@ -46,7 +45,9 @@ impl PartitionScan {
                 // This file lacks a column or stores it in another type, which the host puts right.
                 let device = Arc::clone(batch.device());
                 let uploaded = self.metrics.bytes_to_device.clone();
-                let adapted = file.output.apply(&selection, self.download(batch));
+                let adapted = file
+                    .output
+                    .apply(&selection, self.download(&selection, batch));
                 let adapted = adapted.and_then(move |batch| {
                     let device = Arc::clone(&device);
                     uploaded.add(batch.get_array_memory_size());
@@ -57,9 +58,10 @@ impl PartitionScan {
         batches.try_flatten().boxed()
     }
 
-    fn decoded(self: &Arc<Self>, device: Arc<Device>) -> Decoded {
+    fn decoded(self: &Arc<Self>, device: Arc<Device>) -> Decoded<Arc<OpenFile>> {
         let files = self.selections(Decoder::Device);
-        let decoded = decode_on_device(device, files, self.scan.config.limit, self.metrics.clone());
+        let partitions = self.scan.config.file_groups.len();
+        let decoded = DeviceDecoder::new(device, partitions, self.metrics.clone()).decode(files);
         if !GpuOptions::of(self.context.session_config().options()).verify {
             return decoded;
         }
@@ -71,36 +73,16 @@ impl PartitionScan {
         verified.boxed()
     }
 
-    fn download(&self, batch: DeviceBatch) -> HostBatches {
+    fn download(&self, selection: &ParquetSelection, batch: DeviceBatch) -> HostBatches {
+        // DataFusion's batches end with their row group, and writers make those small for huge rows.
+        let groups = selection
+            .row_groups
+            .iter()
+            .map(|group| selection.selected_rows(group));
+        let batch_size = self.batch_size.min(groups.max().unwrap_or(1));
         let bytes = self.metrics.bytes_to_host.clone();
-        let batches = batch.download(self.batch_size);
+        let batches = batch.download(batch_size);
         let counted = batches.inspect_ok(move |batch| bytes.add(batch.get_array_memory_size()));
         counted.boxed()
     }
-}
-
-/// Decodes on the host and uploads, until there are kernels to decode with.
-fn decode_on_device(
-    device: Arc<Device>,
-    files: super::Selections,
-    _limit: Option<usize>,
-    metrics: ScanMetrics,
-) -> Decoded {
-    let groups = files.map_ok(|(file, selection)| {
-        let groups = selection.row_groups.clone().into_iter();
-        stream::iter(groups.map(move |group| {
-            Result::<_>::Ok((Arc::clone(&file), selection.with_row_groups(vec![group])))
-        }))
-    });
-    let decoded = groups.try_flatten().and_then(move |(file, selection)| {
-        let (device, metrics) = (Arc::clone(&device), metrics.clone());
-        async move {
-            let batches = decode_on_host(selection.clone(), 8192, metrics.pages_decoded_on_host);
-            let batches: Vec<_> = batches.try_collect().await?;
-            let batch = arrow::compute::concat_batches(&selection.schema(), &batches)?;
-            metrics.bytes_to_device.add(batch.get_array_memory_size());
-            Ok((file, selection, DeviceBatch::upload(&device, &batch).await?))
-        }
-    });
-    decoded.boxed()
 }

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod codecs;
+mod decoding;
 mod gpu;
 mod kernels;
 mod random;

@@ -5,8 +5,10 @@
 //!                 leaves ──┘                      └─► decode  (our kernels)
 //! ```
 
+pub mod decode;
 pub mod footer;
 pub mod host;
+pub mod layout;
 pub mod leaves;
 pub mod prune;
 mod reader;

@@ -34,6 +34,25 @@ pub struct RowGroupSelection {
 }
 
 impl ParquetSelection {
+    /// Every row and column of a file.
+    pub fn all(
+        store: Arc<dyn ObjectStore>,
+        object: ObjectMeta,
+        metadata: ArrowReaderMetadata,
+    ) -> Self {
+        let groups = 0..metadata.metadata().num_row_groups();
+        let row_groups = groups
+            .map(|index| RowGroupSelection { index, rows: None })
+            .collect();
+        Self {
+            store,
+            object,
+            metadata,
+            leaves: ProjectionMask::all(),
+            row_groups,
+        }
+    }
+
     /// The schema of the decoded batches: the file's, cut down to the selected leaves.
     pub fn schema(&self) -> SchemaRef {
         let fields = self.metadata.schema().fields();
@@ -64,26 +83,30 @@ impl ParquetSelection {
         }
     }
 
-    /// Keeps the first `limit` rows.
-    pub fn truncate(&mut self, mut limit: usize) {
+    /// At most `len` of the selected rows, after the first `offset`.
+    pub fn slice(&self, mut offset: usize, mut len: usize) -> Self {
         let mut kept = Vec::new();
-        for mut group in std::mem::take(&mut self.row_groups) {
-            if limit == 0 {
-                break;
+        for group in &self.row_groups {
+            let selected = self.selected_rows(group);
+            let skipped = offset.min(selected);
+            let taken = len.min(selected - skipped);
+            (offset, len) = (offset - skipped, len - taken);
+            if taken == 0 {
+                continue;
             }
-            let rows = self.selected_rows(&group);
-            if rows > limit {
-                let first = vec![RowSelector::select(limit), RowSelector::skip(rows - limit)];
-                let first = RowSelection::from(first);
-                group.rows = Some(match group.rows {
-                    Some(selected) => selected.and_then(&first),
-                    None => first,
-                });
-            }
-            limit = limit.saturating_sub(rows);
-            kept.push(group);
+            let part = std::iter::once(skipped..skipped + taken);
+            let part = RowSelection::from_consecutive_ranges(part, selected);
+            let rows = match &group.rows {
+                rows if taken == selected => rows.clone(),
+                Some(rows) => Some(rows.and_then(&part)),
+                None => Some(part),
+            };
+            kept.push(RowGroupSelection {
+                index: group.index,
+                rows,
+            });
         }
-        self.row_groups = kept;
+        self.with_row_groups(kept)
     }
 
     /// The selected rows in output order, numbered from the file's first.
@@ -92,24 +115,30 @@ impl ParquetSelection {
         for index in 0..self.metadata.metadata().num_row_groups() {
             starts.push(starts[index] + self.stored_rows(index));
         }
-        let mut runs: Vec<Range<usize>> = Vec::new();
-        for group in &self.row_groups {
-            let mut row = starts[group.index];
-            let Some(rows) = &group.rows else {
-                runs.push(row..starts[group.index + 1]);
-                continue;
-            };
-            for selector in rows.iter() {
-                if !selector.skip {
-                    runs.push(row..row + selector.row_count);
-                }
-                row += selector.row_count;
-            }
-        }
-        runs.into_iter().flatten()
+        let runs = self.row_groups.iter().flat_map(|group| {
+            let start = starts[group.index];
+            let ranges = self.row_ranges(group).into_iter();
+            ranges.map(move |rows| start + rows.start..start + rows.end)
+        });
+        runs.collect::<Vec<_>>().into_iter().flatten()
     }
 
-    fn selected_rows(&self, group: &RowGroupSelection) -> usize {
+    /// The selected rows of `group`, numbered from its first.
+    pub fn row_ranges(&self, group: &RowGroupSelection) -> Vec<Range<usize>> {
+        let all = [RowSelector::select(self.stored_rows(group.index))];
+        let selectors = group.rows.iter().flat_map(RowSelection::iter);
+        let mut end = 0;
+        let ranges = selectors
+            .chain(all.iter().filter(|_| group.rows.is_none()))
+            .map(|selector| {
+                end += selector.row_count;
+                (!selector.skip).then_some(end - selector.row_count..end)
+            });
+        ranges.flatten().collect()
+    }
+
+    /// How many rows of `group` are selected.
+    pub fn selected_rows(&self, group: &RowGroupSelection) -> usize {
         let rows = group.rows.as_ref();
         rows.map_or_else(|| self.stored_rows(group.index), RowSelection::row_count)
     }

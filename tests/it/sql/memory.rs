@@ -16,7 +16,10 @@ on_both_sides!(sorts_functions_and_copy_pass_wherever_stock_does);
 fn limited(config: SessionConfig, bytes: usize) -> SessionContext {
     // One partition, so that what fits does not depend on timing.
     let config = config.with_target_partitions(1).with_batch_size(512);
-    let config = config.with_sort_spill_reservation_bytes(64 << 10);
+    // The sort's own sizes, scaled down as the batches are.
+    let config = config
+        .with_sort_spill_reservation_bytes(64 << 10)
+        .with_sort_in_place_threshold_bytes(64 << 10);
     let runtime = RuntimeEnvBuilder::new().with_memory_limit(bytes, 1.0);
     let ctx = SessionContext::new_with_config_rt(config, runtime.build_arc().unwrap());
     let text = DataType::Utf8View;

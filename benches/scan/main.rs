@@ -1,0 +1,297 @@
+//! Times Parquet scans, and prints `case<TAB>ms<TAB>remarks`.
+//!
+//! - `scan/F`: from a file in the page cache, with its footer unread, to its columns on the device.
+//! - `decode/F`: the same from pages that are already on the device.
+//! - `cpu/F`: stock DataFusion's scan, to its columns on the host.
+
+mod generate;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::Parser;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::{Result, exec_datafusion_err};
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use datafusion::prelude::{ParquetReadOptions, SessionContext};
+use datafusion_cuda::internals::{
+    DeviceDecoder, Fetched, OpenSelection, ParquetSelection, Piece, Stream, execute_on_device,
+};
+use datafusion_cuda::{Device, DeviceBatch, GpuScanExec, WithGpu};
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::ObjectStoreExt;
+use object_store::local::LocalFileSystem;
+use parquet::arrow::arrow_reader::ArrowReaderMetadata;
+use rayon::prelude::*;
+use tokio::runtime::Runtime;
+
+use self::support::{Cases, print_case, try_median_ms};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// As many rounds as a scan has in flight.
+const DECODING_THREADS: usize = 6;
+
+#[derive(Parser)]
+struct Arguments {
+    /// Only the cases with one of these in their names; `*` matches anything.
+    cases: Vec<String>,
+    /// Each Parquet file or folder in this folder is a case.
+    #[arg(long, default_value = "target/scan-files")]
+    folder: PathBuf,
+    /// First writes these files to the folder. Without any files there, it writes `types`.
+    #[arg(long)]
+    generate: Vec<generate::Set>,
+    /// The TPC-H scale factor of `layouts`; `types` has 512 MiB a file at 10.
+    #[arg(long, default_value_t = 1.0)]
+    scale: f64,
+    /// An SQL predicate for the scans to prune by.
+    #[arg(long)]
+    filter: Option<String>,
+    /// Also holds each file's columns against the CPU reader's.
+    #[arg(long)]
+    verify: bool,
+    /// Cargo adds this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+struct Bench {
+    arguments: Arguments,
+    cases: Cases,
+    runtime: Runtime,
+}
+
+fn main() -> Result<ExitCode> {
+    let mut arguments = Arguments::parse();
+    std::fs::create_dir_all(&arguments.folder)?;
+    if arguments.generate.is_empty() && tables(&arguments.folder)?.is_empty() {
+        arguments.generate.push(generate::Set::Types);
+    }
+    for set in &arguments.generate {
+        set.write(&arguments.folder, arguments.scale)?;
+    }
+    let cases = Cases::new(arguments.cases.clone());
+    let bench = Bench {
+        arguments,
+        cases,
+        runtime: Runtime::new()?,
+    };
+    let mut status = ExitCode::SUCCESS;
+    for path in tables(&bench.arguments.folder)? {
+        if let Err(error) = bench.time(&path) {
+            eprintln!("{} failed: {error}", path.display());
+            status = ExitCode::FAILURE;
+        }
+    }
+    Ok(status)
+}
+
+fn tables(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        paths.push(entry?.path());
+    }
+    paths.retain(|path| path.is_dir() || path.extension().is_some_and(|end| end == "parquet"));
+    paths.sort();
+    Ok(paths)
+}
+
+impl Bench {
+    fn time(&self, path: &Path) -> Result<()> {
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        let [scan, decode, cpu] = ["scan", "decode", "cpu"].map(|kind| format!("{kind}/{name}"));
+        if self.cases.wants(&scan) {
+            self.time_scan(&scan, path)?;
+        }
+        if self.cases.wants(&decode) && path.is_file() && self.arguments.filter.is_none() {
+            self.time_decode(&decode, path)?;
+        }
+        if self.cases.wants(&cpu) {
+            let session = || self.session("off", false);
+            let ms = try_median_ms(session, |ctx| {
+                self.runtime.block_on(self.scan_on_host(ctx, path))
+            })?;
+            print_case(&cpu, ms, "");
+        }
+        Ok(())
+    }
+
+    fn time_scan(&self, case: &str, path: &Path) -> Result<()> {
+        let device = Device::get_blocking(0)?;
+        let scan = |ctx| self.runtime.block_on(self.scan_on_device(ctx, path));
+        let (_, plan) = scan(self.session("force", self.arguments.verify)?)?;
+        let count = |name| {
+            plan.metrics()
+                .and_then(|set| set.sum_by_name(name))
+                .map_or(0, |sum| sum.as_usize())
+        };
+        device.take_memory_use();
+        let ms = try_median_ms(|| self.session("force", false), scan)?;
+        let sent = count("bytes_to_device") as f64 / 1e6;
+        let remark = format!(
+            "{sent:.0} MB sent at {:.1} GB/s, {} pages on the device and {} on the host, peak {} MB{}",
+            sent / ms,
+            count("pages_decoded_on_device"),
+            count("pages_decoded_on_host"),
+            device.take_memory_use().peak / 1_000_000,
+            if self.arguments.verify {
+                ", verified"
+            } else {
+                ""
+            },
+        );
+        print_case(case, ms, remark);
+        Ok(())
+    }
+
+    fn time_decode(&self, case: &str, path: &Path) -> Result<()> {
+        let device = Device::get_blocking(0)?;
+        let rounds = self.runtime.block_on(self.fetch(&device, path))?;
+        let threads = rayon::ThreadPoolBuilder::new()
+            .num_threads(DECODING_THREADS)
+            .build();
+        let threads = threads.map_err(|error| exec_datafusion_err!("{error}"))?;
+        let decode_round = |round: &Fetched| device.run_blocking(|s| round.decode(s, usize::MAX));
+        let decode = |()| match &rounds[..] {
+            [only] => Ok(vec![decode_round(only)?]),
+            _ => threads.install(|| {
+                rounds
+                    .par_iter()
+                    .with_max_len(1)
+                    .map(decode_round)
+                    .collect()
+            }),
+        };
+        let batches: Vec<Vec<DeviceBatch>> = decode(())?;
+        let sizes = batches
+            .iter()
+            .flatten()
+            .map(|batch| self.runtime.block_on(arrow_bytes(batch)));
+        let decoded = sizes.sum::<Result<f64>>()? / 1e6;
+        drop(batches);
+        device.take_memory_use();
+        let ms = try_median_ms(|| Ok(()), decode)?;
+        let peak = device.take_memory_use().peak / 1_000_000;
+        print_case(
+            case,
+            ms,
+            format!(
+                "{decoded:.0} MB decoded at {:.0} GB/s, peak {peak} MB",
+                decoded / ms
+            ),
+        );
+        Ok(())
+    }
+
+    /// A new session, which has read no footer.
+    fn session(&self, mode: &str, verify: bool) -> Result<SessionContext> {
+        let ctx = SessionContext::new().with_gpu()?;
+        let state = ctx.state_ref();
+        state
+            .write()
+            .config_mut()
+            .options_mut()
+            .set("gpu.mode", mode)?;
+        state
+            .write()
+            .config_mut()
+            .options_mut()
+            .set("gpu.verify", &verify.to_string())?;
+        Ok(ctx)
+    }
+
+    /// The leaf of the plan that reads `path`.
+    async fn plan(&self, ctx: &SessionContext, path: &Path) -> Result<Arc<dyn ExecutionPlan>> {
+        let path = path.to_string_lossy();
+        let mut frame = ctx
+            .read_parquet(path.as_ref(), ParquetReadOptions::default())
+            .await?;
+        if let Some(filter) = &self.arguments.filter {
+            let predicate = frame.parse_sql_expr(filter)?;
+            frame = frame.filter(predicate)?;
+        }
+        let mut plan = frame.create_physical_plan().await?;
+        while let [child] = plan.children()[..] {
+            plan = Arc::clone(child);
+        }
+        Ok(plan)
+    }
+
+    async fn scan_on_device(
+        &self,
+        ctx: SessionContext,
+        path: &Path,
+    ) -> Result<(Vec<Vec<DeviceBatch>>, Arc<dyn ExecutionPlan>)> {
+        let plan = self.plan(&ctx, path).await?;
+        let (true, context) = (plan.is::<GpuScanExec>(), ctx.task_ctx()) else {
+            return Err(exec_datafusion_err!("the scan is not on the device"));
+        };
+        let start = |partition| execute_on_device(plan.as_ref(), partition, context.clone(), 0);
+        Ok((
+            in_tasks(&plan, |partition| Ok(start(partition)?.try_collect())).await?,
+            plan,
+        ))
+    }
+
+    async fn scan_on_host(&self, ctx: SessionContext, path: &Path) -> Result<Vec<()>> {
+        let plan = self.plan(&ctx, path).await?;
+        let start = |partition| plan.execute(partition, ctx.task_ctx());
+        in_tasks(&plan, |partition| {
+            Ok(start(partition)?.try_for_each(async |_| Ok(())))
+        })
+        .await
+    }
+
+    /// The file's pages on the device, in the rounds that a scan would make.
+    async fn fetch(&self, device: &Arc<Device>, path: &Path) -> Result<Vec<Fetched>> {
+        let store = LocalFileSystem::new();
+        let object = store
+            .head(&object_store::path::Path::from_filesystem_path(path)?)
+            .await?;
+        let metadata = ArrowReaderMetadata::load(&File::open(path)?, Default::default())?;
+        let selection = ParquetSelection::all(Arc::new(store), object, metadata);
+        let decoder = DeviceDecoder::new(Arc::clone(device), 1, Default::default());
+        let rounds = decoder.rounds(stream::iter([Ok(((), selection))]).boxed());
+        let fetched = rounds.and_then(async |mut round| {
+            let selection = round.remove(0).1;
+            let opened = OpenSelection::open(selection.clone()).await?;
+            let fetch = move |stream: &Stream| {
+                let located = OpenSelection::locate(stream, vec![opened])?.remove(0);
+                Fetched::fetch(stream, vec![Piece { located, selection }])
+            };
+            device.run(fetch).await
+        });
+        fetched.try_collect().await
+    }
+}
+
+/// What `batch` takes in the file's own Arrow types, judged by its first rows.
+async fn arrow_bytes(batch: &DeviceBatch) -> Result<f64> {
+    let rows = batch.num_rows().min(8192);
+    let sample: Vec<_> = batch.slice(0, rows).download(rows).try_collect().await?;
+    let columns = sample.iter().flat_map(|sample| sample.columns());
+    let bytes = columns.map(|column| column.to_data().get_slice_memory_size());
+    Ok(bytes.sum::<Result<usize, _>>()? as f64 * batch.num_rows() as f64 / rows as f64)
+}
+
+/// Runs each of `plan`'s partitions as a task.
+async fn in_tasks<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    plan: &Arc<dyn ExecutionPlan>,
+    start: impl Fn(usize) -> Result<F>,
+) -> Result<Vec<T>> {
+    let partitions = 0..plan.output_partitioning().partition_count();
+    let tasks = partitions.map(|partition| Ok(SpawnedTask::spawn(start(partition)?)));
+    let tasks: Vec<_> = tasks.collect::<Result<_>>()?;
+    let outputs = try_join_all(tasks.into_iter().map(SpawnedTask::join_unwind)).await;
+    outputs
+        .map_err(|error| exec_datafusion_err!("{error}"))?
+        .into_iter()
+        .collect()
+}

@@ -1,0 +1,390 @@
+//! Finds the pages of a selection: which bytes to open, and from their headers, where each page is
+//! and which rows it holds.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err, exec_err};
+use itertools::Itertools;
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::page_index::offset_index::PageLocation;
+
+use super::columns::{Columns, LeafColumn};
+use super::header::{PageHeader, PageKind};
+use super::on_host;
+use crate::device::Stream;
+use crate::format::parquet::selection::ParquetSelection;
+use crate::format::read::in_file;
+use crate::format::source::Source;
+
+/// A selection whose bytes can be read.
+pub struct OpenSelection {
+    selection: ParquetSelection,
+    columns: Columns,
+    source: Source,
+    /// Row group by row group, a chunk for each leaf.
+    chunks: Vec<ChunkExtents>,
+}
+
+/// The parts of a column chunk that hold selected rows.
+struct ChunkExtents {
+    group: usize,
+    leaf: usize,
+    extents: Vec<Extent>,
+}
+
+/// Whole pages.
+struct Extent {
+    bytes: Range<u64>,
+    first_page: usize,
+}
+
+/// A selection whose pages are known.
+pub struct LocatedSelection {
+    pub(super) selection: ParquetSelection,
+    pub(super) columns: Columns,
+    pub(super) source: Source,
+    /// Row group by row group, a chunk for each leaf.
+    pub(super) chunks: Vec<Chunk>,
+}
+
+pub(super) struct Chunk {
+    pub(super) group: usize,
+    pub(super) leaf: usize,
+    pub(super) dictionary: Option<StoredPage>,
+    pub(super) pages: Vec<StoredPage>,
+    /// For nested columns without an offset index, not known until it is needed.
+    rows: OnceLock<Vec<PageRows>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct StoredPage {
+    /// Of its header, in the file.
+    pub(super) offset: u64,
+    pub(super) header: PageHeader,
+    /// Among the chunk's data pages.
+    pub(super) number: usize,
+}
+
+/// The rows of its row group that start in a page.
+#[derive(Clone)]
+pub(super) struct PageRows {
+    pub(super) started: Range<usize>,
+    /// Whether it first holds the end of the row before those.
+    pub(super) continues_row: bool,
+}
+
+impl StoredPage {
+    pub(super) fn body(&self) -> Range<u64> {
+        let start = self.offset + u64::from(self.header.header_size);
+        start..start + u64::from(self.header.stored_size)
+    }
+}
+
+/// `error`, under the name of its file, column and page.
+pub(super) fn in_page(
+    selection: &ParquetSelection,
+    leaf: &LeafColumn,
+    group: usize,
+    page: Option<usize>,
+    error: DataFusionError,
+) -> DataFusionError {
+    let page = page.map_or("the dictionary page".into(), |number| {
+        format!("page {number}")
+    });
+    let place = format!(
+        "{page} of column {} in row group {group}",
+        leaf.descriptor.path()
+    );
+    let error = match error {
+        DataFusionError::Execution(cause) => exec_datafusion_err!("{place} is damaged: {cause}"),
+        other => other.context(place),
+    };
+    in_file(&selection.object, error)
+}
+
+fn page_locations<'a>(
+    selection: &'a ParquetSelection,
+    group: usize,
+    leaf: &LeafColumn,
+) -> Option<&'a [PageLocation]> {
+    let index = selection
+        .metadata
+        .metadata()
+        .offset_index()?
+        .get(group)?
+        .get(leaf.index)?;
+    Some(index.page_locations().as_slice()).filter(|pages| !pages.is_empty())
+}
+
+/// The rows of page `number`, if the index is sound there.
+fn indexed_rows(pages: &[PageLocation], number: usize, group_rows: usize) -> Option<Range<usize>> {
+    let start = pages.get(number)?.first_row_index as usize;
+    let end = pages
+        .get(number + 1)
+        .map_or(group_rows, |next| next.first_row_index as usize);
+    (start <= end && end <= group_rows && (number > 0 || start == 0)).then_some(start..end)
+}
+
+/// Whether any of the ascending `ranges` meets `rows`.
+pub(super) fn overlaps(ranges: &[Range<usize>], rows: &Range<usize>) -> bool {
+    let next = ranges.partition_point(|range| range.end <= rows.start);
+    !rows.is_empty() && ranges.get(next).is_some_and(|range| range.start < rows.end)
+}
+
+fn byte_range(start: i64, len: i64) -> Result<Range<u64>> {
+    match (u64::try_from(start), u64::try_from(len)) {
+        (Ok(start), Ok(len)) => Ok(start..start + len),
+        _ => exec_err!("the file is damaged: it has a negative offset or size"),
+    }
+}
+
+fn extents(
+    chunk: &ColumnChunkMetaData,
+    pages: Option<&[PageLocation]>,
+    selected: &[Range<usize>],
+    group_rows: usize,
+) -> Result<Vec<Extent>> {
+    let start = chunk
+        .dictionary_page_offset()
+        .unwrap_or(chunk.data_page_offset());
+    let bytes = byte_range(start, chunk.compressed_size())?;
+    let Some(pages) = pages else {
+        return Ok(vec![Extent {
+            bytes,
+            first_page: 0,
+        }]);
+    };
+
+    let dictionary = byte_range(start, pages[0].offset.saturating_sub(start).max(0))?;
+    let mut extents = vec![Extent {
+        bytes: dictionary,
+        first_page: 0,
+    }];
+    for (number, page) in pages.iter().enumerate() {
+        let Some(rows) = indexed_rows(pages, number, group_rows) else {
+            return exec_err!("the file is damaged: the rows of its offset index do not ascend");
+        };
+        if overlaps(selected, &rows) {
+            let bytes = byte_range(page.offset, page.compressed_page_size.into())?;
+            extents.push(Extent {
+                bytes,
+                first_page: number,
+            });
+        }
+    }
+    Ok(extents)
+}
+
+impl OpenSelection {
+    /// Asks the store for the selected chunks or, where an offset index allows, pages.
+    pub async fn open(selection: ParquetSelection) -> Result<Self> {
+        let named = |error| in_file(&selection.object, error);
+        let columns = Columns::try_new(&selection).map_err(named)?;
+        let mut chunks = Vec::new();
+        for group in &selection.row_groups {
+            let stored = selection.metadata.metadata().row_group(group.index);
+            let selected = selection.row_ranges(group);
+            for (leaf, column) in columns.leaves.iter().enumerate() {
+                let pages = page_locations(&selection, group.index, column);
+                let (chunk, rows) = (stored.column(column.index), stored.num_rows() as usize);
+                let pages = pages.filter(|_| group.rows.is_some());
+                let extents = extents(chunk, pages, &selected, rows).map_err(named)?;
+                chunks.push(ChunkExtents {
+                    group: group.index,
+                    leaf,
+                    extents,
+                });
+            }
+        }
+        let ranges = chunks
+            .iter()
+            .flat_map(|chunk| &chunk.extents)
+            .map(|e| e.bytes.clone());
+        let source = Source::open(&selection.store, &selection.object, ranges.collect()).await;
+        let source = source.map_err(named)?;
+        Ok(Self {
+            selection,
+            columns,
+            source,
+            chunks,
+        })
+    }
+
+    /// Reads the page headers of all of `selections`.
+    pub fn locate(stream: &Stream, selections: Vec<Self>) -> Result<Vec<Arc<LocatedSelection>>> {
+        let chunks = selections
+            .iter()
+            .flat_map(|open| open.chunks.iter().map(move |c| (open, c)));
+        let walked = stream.map_in_parallel(&chunks.collect_vec(), |(open, c)| open.walk(c))?;
+        let mut walked = walked.into_iter();
+        let located = selections.into_iter().map(|open| LocatedSelection {
+            chunks: walked.by_ref().take(open.chunks.len()).collect(),
+            selection: open.selection,
+            columns: open.columns,
+            source: open.source,
+        });
+        Ok(located.map(Arc::new).collect())
+    }
+
+    fn walk(&self, wanted: &ChunkExtents) -> Result<Chunk> {
+        let (group, leaf) = (wanted.group, wanted.leaf);
+        let column = &self.columns.leaves[leaf];
+        let named = |page, error| in_page(&self.selection, column, group, Some(page), error);
+        let mut chunk = Chunk {
+            group,
+            leaf,
+            dictionary: None,
+            pages: vec![],
+            rows: OnceLock::new(),
+        };
+        let mut window = Vec::new();
+        for extent in &wanted.extents {
+            let (mut offset, mut number) = (extent.bytes.start, extent.first_page);
+            while offset < extent.bytes.end {
+                let header = self.header(offset..extent.bytes.end, &mut window);
+                let page = StoredPage {
+                    offset,
+                    header: header.map_err(|e| named(number, e))?,
+                    number,
+                };
+                offset = page.body().end;
+                match page.header.kind {
+                    PageKind::Index => {}
+                    PageKind::Dictionary if chunk.dictionary.is_none() => {
+                        chunk.dictionary = Some(page)
+                    }
+                    PageKind::Dictionary => {
+                        return Err(named(
+                            number,
+                            exec_datafusion_err!("it is a second dictionary"),
+                        ));
+                    }
+                    _ => {
+                        chunk.pages.push(page);
+                        number += 1;
+                    }
+                }
+            }
+        }
+        if let Some(rows) = self
+            .rows(&chunk, wanted)
+            .map_err(|(page, e)| named(page, e))?
+        {
+            chunk.rows = rows.into();
+        }
+        Ok(chunk)
+    }
+
+    fn header(&self, within: Range<u64>, window: &mut Vec<u8>) -> Result<PageHeader> {
+        let left = within.end - within.start;
+        // Only a header with long statistics needs a second read.
+        let mut len = 256;
+        loop {
+            window.resize(left.min(len) as usize, 0);
+            self.source.read(within.start, window)?;
+            match PageHeader::parse(window)? {
+                Some(header) if u64::from(header.header_size + header.stored_size) <= left => {
+                    return Ok(header);
+                }
+                None if len < left => len *= 8,
+                _ => return exec_err!("it runs past the end of its column chunk"),
+            }
+        }
+    }
+
+    /// Each page's rows, if the headers or the index tell them. An error comes with its page.
+    fn rows(
+        &self,
+        chunk: &Chunk,
+        wanted: &ChunkExtents,
+    ) -> Result<Option<Vec<PageRows>>, (usize, DataFusionError)> {
+        let column = &self.columns.leaves[chunk.leaf];
+        let group_rows = self
+            .selection
+            .metadata
+            .metadata()
+            .row_group(chunk.group)
+            .num_rows() as usize;
+        let is_flat = column.descriptor.max_rep_level() == 0;
+        let is_indexed = wanted.extents.len() > 1;
+        let index = page_locations(&self.selection, chunk.group, column).filter(|_| is_indexed);
+        if index.is_none() && !is_flat {
+            return Ok(None);
+        }
+        let miscounted = |page| {
+            (
+                page,
+                exec_datafusion_err!("its rows do not add up to the footer's"),
+            )
+        };
+        let mut end = 0;
+        let mut rows = Vec::with_capacity(chunk.pages.len());
+        for page in &chunk.pages {
+            let entries = page.header.entries as usize;
+            let started = match index {
+                Some(index) => indexed_rows(index, page.number, group_rows),
+                None => Some(end..end + entries),
+            };
+            let started = started.filter(|rows| !is_flat || rows.len() == entries);
+            let started = started.filter(|rows| rows.end <= group_rows);
+            let started = started.ok_or_else(|| miscounted(page.number))?;
+            end = started.end;
+            rows.push(PageRows {
+                started,
+                continues_row: false,
+            });
+        }
+        if index.is_none() && end != group_rows {
+            return Err(miscounted(chunk.pages.len().saturating_sub(1)));
+        }
+        Ok(Some(rows))
+    }
+}
+
+impl LocatedSelection {
+    /// The rows and columns that were opened.
+    pub fn selection(&self) -> &ParquetSelection {
+        &self.selection
+    }
+
+    pub(super) fn metadata(&self, chunk: &Chunk) -> &ColumnChunkMetaData {
+        let group = self.selection.metadata.metadata().row_group(chunk.group);
+        group.column(self.columns.leaves[chunk.leaf].index)
+    }
+
+    pub(super) fn in_page(
+        &self,
+        chunk: &Chunk,
+        page: &StoredPage,
+        error: DataFusionError,
+    ) -> DataFusionError {
+        let number = (page.header.kind != PageKind::Dictionary).then_some(page.number);
+        in_page(
+            &self.selection,
+            &self.columns.leaves[chunk.leaf],
+            chunk.group,
+            number,
+            error,
+        )
+    }
+
+    /// The rows of each of `chunk`'s pages. They may have to be counted from its levels.
+    pub(super) fn page_rows<'a>(&self, chunk: &'a Chunk) -> Result<&'a [PageRows]> {
+        if let Some(rows) = chunk.rows.get() {
+            return Ok(rows);
+        }
+        let mut end = 0;
+        let counted = chunk.pages.iter().map(|page| {
+            let counted = on_host::count_rows(&self.source, self.metadata(chunk), page);
+            let (rows, continues_row) = counted.map_err(|e| self.in_page(chunk, page, e))?;
+            end += rows;
+            Ok(PageRows {
+                started: end - rows..end,
+                continues_row,
+            })
+        });
+        let counted = counted.collect::<Result<_>>()?;
+        Ok(chunk.rows.get_or_init(|| counted))
+    }
+}

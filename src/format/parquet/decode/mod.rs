@@ -1,0 +1,27 @@
+//! Decodes Parquet on the device.
+//!
+//! ```text
+//! host     locate ──► fetch ──► plan                         outputs
+//!                       │         │                          ▲     │
+//! device                └─► decompress ─► open ─► count ─► scan    └─► expand, build parents
+//!                                          └─► find strings, undo deltas ──┘
+//! ```
+//!
+//! An error of `NotImplemented` means that the host can still decode the rows, and one of
+//! `ResourcesExhausted` that fewer rows may fit.
+
+mod columns;
+mod fetch;
+mod header;
+mod locate;
+mod on_host;
+mod outputs;
+mod passes;
+mod plan;
+mod size;
+mod tables;
+
+pub use fetch::{Fetched, Piece};
+pub use locate::{LocatedSelection, OpenSelection};
+pub(crate) use passes::{DELTA, EXPAND, LEVELS, OPEN, TEXT};
+pub use size::Size;
