@@ -11,7 +11,7 @@ use datafusion::execution::SessionState;
 use datafusion::prelude::SessionContext;
 use datafusion_cuda::GpuTableProvider;
 use datafusion_cuda::internals::{NO_VORTEX, is_hidden};
-use futures::{StreamExt, future};
+use futures::TryStreamExt;
 use parking_lot::RwLock;
 
 /// Makes Parquet tables ours, and leaves other formats to DataFusion.
@@ -39,27 +39,38 @@ impl UrlTableFactory for FileTables {
     async fn try_new(&self, location: &str) -> Result<Option<Arc<dyn TableProvider>>> {
         let state = self.state.upgrade().map(|state| state.read().clone());
         let state = state.ok_or_else(|| internal_datafusion_err!("the session has ended"))?;
-        match data_extension(&state, location).await.as_deref() {
-            None => Ok(None),
-            Some("parquet") => {
-                let table = GpuTableProvider::try_new(&state, location).await?;
-                Ok(Some(Arc::new(table)))
+        let Ok(url) = ListingTableUrl::parse(location) else {
+            return Ok(None);
+        };
+        match data_format(&state, &url).await.as_deref() {
+            Some("parquet") => {}
+            Some("vortex") => return not_impl_err!("Cannot read '{location}': {NO_VORTEX}"),
+            _ => {
+                let table = self.other_formats.try_new(location).await?;
+                // For a folder in no format, our error says more than "table not found".
+                if table.is_some() || !url.is_collection() {
+                    return Ok(table);
+                }
             }
-            Some("vortex") => not_impl_err!("Cannot read '{location}': {NO_VORTEX}"),
-            Some(_) => self.other_formats.try_new(location).await,
         }
+        let table = GpuTableProvider::try_new(&state, location).await?;
+        Ok(Some(Arc::new(table)))
     }
 }
 
-/// The extension of the first data file at `location`. DataFusion goes by the first file of any
-/// kind, which in Spark's output may be `_SUCCESS` or a checksum.
-async fn data_extension(state: &SessionState, location: &str) -> Option<String> {
-    let url = ListingTableUrl::parse(location).ok()?;
-    let store = state.runtime_env().object_store(&url).ok()?;
-    let files = url.list_all_files(state, store.as_ref(), "").await.ok()?;
-    let mut data = files.filter_map(|file| {
-        let path = file.ok().map(|file| file.location);
-        future::ready(path.filter(|p| p == url.prefix() || !p.filename().is_some_and(is_hidden)))
-    });
-    Some(data.next().await?.extension()?.to_owned())
+/// The extension of the first data file at `url`. DataFusion goes by the first file of any kind,
+/// which may be `_SUCCESS`, a checksum or a README.
+async fn data_format(state: &SessionState, url: &ListingTableUrl) -> Option<String> {
+    let store = state.runtime_env().object_store(url).ok()?;
+    let mut files = url.list_all_files(state, store.as_ref(), "").await.ok()?;
+    while let Some(file) = files.try_next().await.ok()? {
+        let path = &file.location;
+        if let Some(extension) = path.extension()
+            && (extension == "vortex" || state.get_file_format_factory(extension).is_some())
+            && (path == url.prefix() || !path.filename().is_some_and(is_hidden))
+        {
+            return Some(extension.to_owned());
+        }
+    }
+    None
 }

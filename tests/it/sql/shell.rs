@@ -28,6 +28,7 @@ fn spark_output() -> Folder {
     let folder = Folder::new();
     folder.write("p=1/0.parquet", &batch([("a", integers(0..20_000))]));
     folder.put("_SUCCESS", "");
+    folder.put("p=1/README.md", "notes");
     folder.put("p=1/.0.parquet.crc", "crc");
     folder
 }
@@ -80,8 +81,9 @@ fn any_error_stops_with_status_1() {
     folder.put("q.sql", "select 1 / 0;\nselect 'reached';\n");
     folder.put("bad.parquet", "neither Parquet nor anything else");
     folder.put("0.vortex", "VTXF");
+    folder.put("lake/metadata/v1.metadata.json", "{}");
     let from = |name| format!("select * from '{}'", folder.path(name));
-    let failures: [(&[&str], &str, &str); 8] = [
+    let failures: [(&[&str], &str, &str); 9] = [
         (
             &["-c", "select nothing", "-c", "select 'reached'"],
             "",
@@ -94,6 +96,7 @@ fn any_error_stops_with_status_1() {
         (&[], &from("bad.parquet"), "bad.parquet"),
         (&[], &from("absent.parquet"), "absent.parquet"),
         (&[], &from("0.vortex"), "Vortex"),
+        (&[], &from("lake"), "Iceberg"),
     ];
     for (args, input, cause) in failures {
         let (status, out, err) = shell(args, input);
