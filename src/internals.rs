@@ -18,6 +18,7 @@ pub static MODULES: &[&Module] = &[
     &crate::array::STRINGS_MODULE,
     &crate::compute::codec::LZ4_MODULE,
     &crate::compute::codec::SNAPPY_MODULE,
+    &crate::compute::codec::TILES_MODULE,
     &crate::compute::codec::ZSTD_MODULE,
     &decode::OPEN,
     &decode::LEVELS,

@@ -17,5 +17,9 @@ inline void prefetch(const void* address) { *static_cast<const volatile u8*>(add
 inline void start_copy(uint4* to, const uint4* from) { *to = *from; }
 inline void finish_copies() {}
 
-inline void store_release(u32* flag, u32 value) { *flag = value; }
-inline u32 load_acquire(const u32* flag) { return *static_cast<const volatile u32*>(flag); }
+inline void raise_flag(u32* flag) { *flag = 1; }
+
+// Blocks run one at a time, so a wait would never end.
+inline void await_flag(const u32* flag) {
+  if (!*flag) __builtin_trap();
+}

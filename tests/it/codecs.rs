@@ -281,6 +281,20 @@ fn zstd_faults_say_which_part_is_wrong() {
     }
 }
 
+/// Blocks do not wait for one another in a page of over 4 MiB, but leave references to follow.
+#[test]
+fn a_huge_page_comes_back() {
+    let rng = &mut seeded(8);
+    let mut plain = sample(rng, 6, 20_000);
+    while plain.len() < 4 << 20 {
+        let from = plain.len() - rng.random_range(10_000..plain.len().min(60_000));
+        plain.extend_from_within(from..from + rng.random_range(0..10_000));
+        plain.extend(noise(rng, 3));
+    }
+    let cases = [&plain[..9_000], &plain].map(|plain| (compress(Codec::Zstd, plain), plain.into()));
+    assert_inflates(Codec::Zstd, &cases);
+}
+
 #[test]
 fn a_page_that_lies_about_its_size_is_reported() {
     let plain = sample(&mut seeded(4), 0, 10_000);

@@ -12,7 +12,7 @@
 //   static u32 likely_size(tag)  for guessing: the size of a common element, and 1 for a rare one
 #pragma once
 #include "elements_tables.cuh"
-#include "execute.cuh"
+#include "tiles.cuh"
 
 // A position beyond every page.
 constexpr u32 BROKEN = ~0u;
@@ -136,6 +136,19 @@ DEVICE void guess_window(const Elements& job) {
                window ? BROKEN : format.first_element());
 }
 
+// Indexes a window again if the one before ends elsewhere in it. That one may be changing too, but
+// either of its exits is only a better guess.
+template <class Format>
+DEVICE void repair_window(const Elements& job) {
+  if (warp_in_grid() >= job.guess_count) return;
+  auto [page, window] = job.guesses[warp_in_grid()];
+  if (window == 0) return;
+  const Window* own = job.windows + job.first_windows[page] + window;
+  u32 entry = from_lane(own[-1].exit, 0);
+  if (entry == from_lane(own->entry, 0) || entry / WINDOW != window) return;
+  index_window(job, Format(job, page), job.first_windows[page], window, entry);
+}
+
 // Accepts up to 32 windows a round, and indexes again the first whose entry is wrong.
 template <class Format>
 DEVICE void chain_page(const Elements& job) {
@@ -145,7 +158,9 @@ DEVICE void chain_page(const Elements& job) {
   u32 first_window = job.first_windows[page], count = div_ceil(format.input_len, WINDOW);
   Window* windows = job.windows + first_window;
   u32 at = format.input_len ? format.first_element() : 0;
-  if (at == BROKEN) return fail(job.batch, page, Fault::WrongSize);
+  // The executor counts literals from TILE on, in 31 bits.
+  if (at == BROKEN || format.input_len + TILE >= 1u << 31)
+    return fail(job.batch, page, Fault::WrongSize);
   u64 output = 0;
   for (u32 next = 0; next < count;) {
     u32 window = next + lane();

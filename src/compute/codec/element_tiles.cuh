@@ -1,6 +1,7 @@
 // Hands an indexed Snappy or LZ4 page to the executor. A thread marks the elements of one chunk.
 #pragma once
 #include "element_index.cuh"
+#include "execute.cuh"
 
 // A page's part of the index.
 struct PageIndex {
@@ -30,8 +31,13 @@ struct PageIndex {
     Checkpoint checkpoint = checkpoints[chunk];
     u32 at = chunk * CHUNK + checkpoint.place(), output = window.output_start + checkpoint.output();
     u32 end = window.output_len ? min((chunk + 1) * CHUNK, format.input_len) : 0;
+    const u32* words = word_holding(format.input);
+    u32 misalignment = bit_in_word(format.input) / 8;
     while (at < end) {
-      Element element = format.parse(at, load_u32(format.input + at));
+      // As load_u32 does, but in 32 bits.
+      u32 byte = at + misalignment;
+      const u32* word = words + byte / 4;
+      Element element = format.parse(at, __funnelshift_r(word[0], word[1], byte * 8));
       visit(element, output);
       output += element.output_len();
       at = element.next;
@@ -45,9 +51,8 @@ DEVICE void plan_element_tile(const Elements& job) {
   plan_tile(job.batch, [&](u32 page, u32 tile, Extent extent) {
     Format format(job, page);
     PageIndex index(job, page);
-    // Both searches run at once, in neighbouring lanes.
-    u32 chunk = index.chunk_of(lane() % 2 ? extent.end - 1 : extent.begin, format.input_len);
-    u32 first = from_lane(chunk, 0), last = from_lane(chunk, 1);
+    u32 first = index.chunk_of(extent.begin, format.input_len);
+    u32 last = index.chunk_of(extent.end - 1, format.input_len);
     const u8* literal = nullptr;
     u32 exit = index.walk(format, first, [&](Element element, u32 start) {
       if (start <= extent.begin && start + element.literal_len >= extent.end) {
@@ -64,8 +69,7 @@ DEVICE void execute_elements(const Elements& job) {
   u32 page = job.batch.teams[blockIdx.x];
   Format format(job, page);
   PageIndex index(job, page);
-  execute_page(job.batch, [&](Executor& executor, u32 tile, Extent extent) {
-    TileChunks chunks = job.tiles[tile];
+  execute_page(job.batch, job.tiles, [&](Executor& executor, TileChunks chunks, Extent extent) {
     executor.execute(extent, format.input, [&](Marks& marks) {
       u32 stand_in = chunks.second - 1, last = max(chunks.last, stand_in);
       for (u32 chunk = stand_in + threadIdx.x; chunk <= last; chunk += EXECUTE_THREADS) {

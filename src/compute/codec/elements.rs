@@ -3,7 +3,7 @@
 
 use datafusion::common::Result;
 
-use super::execute::{Batch, EXECUTE, EXECUTE_TABLES, Execution, Reach, scratch};
+use super::execute::{Batch, EXECUTE, EXECUTE_TABLES, Execution, Reach, TILES, scratch};
 use super::{CODEC_TABLES, Compressed};
 use crate::device::{Grid, Header, Module, Ptr, Stream, shared, source};
 
@@ -61,6 +61,7 @@ const HEADERS: &[Header] = &[
     CODEC_TABLES,
     EXECUTE_TABLES,
     TABLES,
+    TILES,
     EXECUTE,
     source!("element_index.cuh"),
     source!("element_tiles.cuh"),
@@ -137,15 +138,13 @@ impl Elements {
         execution: &Execution,
     ) -> Result<()> {
         let warps = |count: u32| Grid::warps(count as usize, INDEX_THREADS);
-        for (kernel, grid) in [
-            ("guess_windows", warps(self.guess_count)),
-            ("chain_windows", warps(self.batch.page_count)),
-            ("plan_tiles", execution.plan_grid()),
-            ("execute_tiles", execution.execute_grid()),
-        ] {
-            // SAFETY: each takes this job, and checks what it reads against the pages' lengths.
-            unsafe { stream.launch(module.kernel(kernel), grid, self) }?;
+        let (guesses, pages) = (warps(self.guess_count), warps(self.batch.page_count));
+        // SAFETY: each takes this job, and checks what it reads against the pages' lengths.
+        unsafe {
+            stream.launch(module.kernel("guess_windows"), guesses, self)?;
+            stream.launch(module.kernel("repair_windows"), guesses, self)?;
+            stream.launch(module.kernel("chain_windows"), pages, self)?;
+            execution.launch(stream, module, self)
         }
-        Ok(())
     }
 }

@@ -7,86 +7,40 @@
 //   gather   The block loads the bytes that come from literals or earlier tiles. Then, strip by
 //            strip, the others look theirs up in a finished strip.
 //
-// Only the gather needs earlier output, so the blocks of a page's team overlap the rest. It is
-// bound by instruction issue. Tiles that lie within one literal are copied beforehand, by
-// `plan_tile`.
+// Only the gather needs earlier output, so the blocks of a page's team overlap the rest. In a
+// deferred page they do not wait at all: a byte from an earlier turn is written as a reference, for
+// `settle_symbols` to follow. Bound by instruction issue and by shared memory's bandwidth alike.
 #pragma once
-#include "bits.cuh"
-#include "execute_tables.cuh"
-#include "ptx.cuh"
-#include "warp.cuh"
+#include "tiles.cuh"
 
 constexpr u32 EXECUTE_BLOCKS = __CUDA_ARCH__ >= 800 ? 6 : 2;
-constexpr u32 STRIP = TILE / (EXECUTE_THREADS / WARP);
+constexpr i32 STRIP = TILE / (EXECUTE_THREADS / WARP);
 // The loads that a thread has in flight.
-constexpr u32 GATHERS = 16;
-// A source is a position in the page's output, or this plus a position among the literals.
-constexpr u32 LITERAL = 1u << 31;
+constexpr i32 GATHERS = 16;
 
-DEVICE void fail(const Batch& batch, u32 page, Fault fault) {
-  report(batch.error, batch.pages[page].item, fault);
-  batch.progress[page].is_faulty = true;
-}
-
-// Part of a page's output.
-struct Extent {
-  u32 begin, end;
-};
-
-DEVICE Extent tile_extent(u32 tile, u32 output_len) {
-  return {tile * TILE, min((tile + 1) * TILE, output_len)};
-}
-
-DEVICE void copy_by_warp(const u8* from, u8* to, u32 len) {
-  const u32* words = word_holding(from);
-  u32 shift = bit_in_word(from);
-#pragma unroll 4
-  for (u32 at = lane() * 4; at * 4 < len; at += WARP * 4) {
-    u32 a = __ldg(words + at), b = __ldg(words + at + 1), c = __ldg(words + at + 2);
-    u32 d = __ldg(words + at + 3), e = __ldg(words + at + 4);
-    reinterpret_cast<uint4*>(to)[at / 4] = {
-        __funnelshift_r(a, b, shift), __funnelshift_r(b, c, shift), __funnelshift_r(c, d, shift),
-        __funnelshift_r(d, e, shift)};
-  }
-}
-
-// A warp for each tile. `plan(page, tile, extent)` notes what the codec needs to mark the tile, or
-// returns the literal bytes that are all of it.
-template <class Plan>
-DEVICE void plan_tile(const Batch& batch, Plan plan) {
-  u32 tile = warp_in_grid();
-  if (tile >= batch.tile_count) return;
-  u32 page = last_at_most(batch.page_count, tile, [&](u32 at) { return batch.first_tiles[at]; });
-  if (batch.progress[page].is_faulty) return;
-  Extent extent = tile_extent(tile - batch.first_tiles[page], batch.pages[page].output_len);
-  if (const u8* literal = plan(page, tile, extent)) {
-    copy_by_warp(literal, global(batch.pages[page].output) + extent.begin,
-                 extent.end - extent.begin);
-    batch.is_done[tile] = true;
-  } else {
-    batch.progress[page].has_work = true;
-  }
-}
+// A barrier. The second vote tells the compiler that warps stay together on the result; otherwise
+// it guards every later warp operation.
+DEVICE bool any_in_block(bool vote) { return __any_sync(ALL_LANES, __syncthreads_or(vote)); }
 
 // Takes one thread's literals and matches, clipped to the extent. Together, the threads' must cover
 // it, and lie within the page's output and literals. Offsets are checked here.
+//
+// A source is counted from the extent's start. Literals are taken to lie from TILE on.
 struct Marks {
-  u32* distances;
-  u32 begin, size;
+  i32* distances;
+  i32 begin, size;
   // The lowest position that a match reads, which is negative if one is invalid.
   i32 lowest;
 
   // A match at `offset`, or else a literal from `position`.
   DEVICE void either(bool is_match, u32 start, u32 len, u32 position, u32 offset) {
-    i32 from = max(i32(start - begin), 0), to = min(i32(start + len - begin), i32(size));
+    i32 at = start - begin, from = max(at, 0), to = min(at + i32(len), size);
     if (from >= to) return;
-    if (is_match) lowest = min(lowest, offset - 1 < start ? i32(start - offset) : -1);
-    u32 distance = is_match ? -offset : LITERAL + position - start;
+    lowest = min(lowest, is_match ? i32(start - 1 - min(offset - 1, ~0u / 2)) : lowest);
+    i32 distance = is_match ? -offset : TILE + position - at;
     distances[from] = distance;
 #pragma unroll 1
-    for (i32 strip = (from | (STRIP - 1)) + 1; strip < to; strip += STRIP) {
-      distances[strip] = distance;
-    }
+    for (from |= STRIP - 1; from + 1 < to; from += STRIP) distances[from + 1] = distance;
   }
 
   // A literal from `position`, and then a match at `offset`.
@@ -96,123 +50,161 @@ struct Marks {
   }
 };
 
-// Turns the marks of a warp's strip into sources outside it, relative to the extent's start.
-DEVICE void resolve_strip(u32* sources, u32 size) {
-  u32 strip = warp_in_block() * STRIP, distance = 0;
-  if (strip >= size) return;
-#pragma unroll 8
-  for (u32 done = 0; done < STRIP; done += WARP) {
-    u32 row = strip + done, mark = sources[row + lane()];
-    // With no mark below it a lane asks the last one, which offers the row before's distance.
-    u32 marked = 31 - __clz(ballot(mark != 0) & lanes_below());
-    u32 carried = from_lane(lane() == WARP - 1 ? distance : mark, marked);
-    distance = mark ? mark : carried;
-    u32 source = row + lane() + distance;
-    if (source - strip < done) source = sources[source];
-    while (__any_sync(ALL_LANES, source - row < lane())) {
-      u32 further = from_lane(source, source);
-      if (source - row < lane()) source = further;
+// Turns a strip's marks into sources outside it, counted from the strip's own start.
+DEVICE void resolve_strip(i32* strip, i32 size) {
+  constexpr i32 ROWS = 8;
+  i32 distance = 0;
+#pragma unroll
+  for (i32 first = 0; first < STRIP; first += ROWS * WARP) {
+    if (first >= size) break;
+    u32 sources[ROWS];
+#pragma unroll
+    for (i32 row = 0; row < ROWS; row++) {
+      i32 at = first + row * WARP + lane(), mark = strip[at];
+      // With no mark below it a lane asks the last one, which offers the row before's distance.
+      u32 marked = highest_bit(ballot(mark) & lanes_below());
+      i32 carried = from_lane(lane() == WARP - 1 ? distance : mark, marked);
+      distance = mark ? mark : carried;
+      sources[row] = at + distance;
     }
-    sources[row + lane()] = source;
-    __syncwarp();
+#pragma unroll
+    for (i32 row = 0; row < ROWS; row++) {
+      u32 done = first + row * WARP, source = sources[row];
+      if (source < done) source = strip[source];
+      while (__any_sync(ALL_LANES, source < STRIP)) {
+        u32 further = from_lane(source, source);
+        if (source < STRIP) source = further;
+      }
+      strip[done + lane()] = source;
+      __syncwarp();
+    }
   }
 }
 
-template <bool IS_WHOLE>
-DEVICE void gather(u32* sources, u32 begin, u32 size, const u8* literals, u8* output) {
-  if (IS_WHOLE) size = TILE;
-#pragma unroll 1
-  for (u32 first = 0; first < size; first += GATHERS * EXECUTE_THREADS) {
-    u32* own = sources + first + threadIdx.x;
-    u8* out = output + begin + first + threadIdx.x;
-    auto exists = [&](u32 at) { return IS_WHOLE || first + threadIdx.x + at < size; };
-    // A byte, or the complement of the place in the tile that will hold it.
+// Where an extent's bytes go, and where those before it are.
+struct DirectOutput {
+  u8* bytes;
+
+  DEVICE i32 load(const u8* literals, i32 source, i32 strip) const {
+    return global((source < 0 ? bytes : literals - TILE) + source)[strip];
+  }
+  DEVICE void store(i32 at, i32 byte) const { bytes[at] = byte; }
+};
+
+// The same for a deferred page, whose output is a symbol for each byte.
+struct DeferredOutput {
+  i32* symbols;
+  // Where the extent and its turn start in the page.
+  i32 begin, turn;
+
+  DEVICE i32 load(const u8* literals, i32 source, i32 strip) const {
+    i32 at = source + strip;
+    if (source >= 0) return literals[at - TILE];
+    // A tile with a fault leaves its symbols arbitrary.
+    return begin + at < turn ? REFERENCE + begin + at : max(symbols[at], 0);
+  }
+  DEVICE void store(i32 at, i32 symbol) const { symbols[at] = symbol; }
+};
+
+template <bool IS_WHOLE, class Output>
+DEVICE void gather(i32* sources, i32 size, const u8* literals, Output output) {
+  constexpr i32 STEP = EXECUTE_THREADS;
+  i32 thread = threadIdx.x;
+#pragma unroll IS_WHOLE ? TILE / STEP / GATHERS : 1
+  for (i32 first = 0; first < (IS_WHOLE ? i32(TILE) : size); first += GATHERS * STEP) {
+    // A byte, or while negative the source in the tile that will hold it.
     i32 bytes[GATHERS];
 #pragma unroll
-    for (u32 i = 0; i < GATHERS; i++) {
-      u32 source = exists(i * EXECUTE_THREADS) ? own[i * EXECUTE_THREADS] : 0;
-      u32 position = source + begin;
-      bytes[i] = ~source;
-      if (source >= size) bytes[i] = (position < LITERAL ? output : literals - LITERAL)[position];
+    for (i32 i = 0; i < GATHERS; i++) {
+      i32 at = first + i * STEP + thread, strip = first + i * STEP / STRIP * STRIP;
+      bytes[i] = sources[at];
+      if ((IS_WHOLE || at < size) && (bytes[i] >= 0 || bytes[i] < -strip)) {
+        bytes[i] = output.load(literals, bytes[i], strip);
+      }
     }
 #pragma unroll
-    for (u32 i = 0; i < GATHERS; i++) {
-      if (exists(i * EXECUTE_THREADS)) {
-        if (bytes[i] < 0) bytes[i] = sources[~bytes[i]];
-        own[i * EXECUTE_THREADS] = bytes[i];
-        out[i * EXECUTE_THREADS] = bytes[i];
+    for (i32 i = 0; i < GATHERS; i++) {
+      i32 at = first + i * STEP + thread, strip = first + i * STEP / STRIP * STRIP;
+      if (IS_WHOLE || at < size) {
+        if (bytes[i] < 0) bytes[i] = sources[strip + bytes[i]];
+        sources[at] = bytes[i];
+        output.store(at, bytes[i]);
       }
-      if ((i + 1) * EXECUTE_THREADS % STRIP == 0) __syncthreads();
+      if ((i + 1) * STEP % STRIP == 0) __syncthreads();
     }
   }
 }
 
-// One block of a page's team. Turns are handed out in order, so a block waits only for running
-// ones.
+// One block of a page's team. Turns are handed out in order, so it waits only for running blocks.
 struct Executor {
   const Batch& batch;
   u32 page;
-  u8* output;
-  u32* is_done;
   // The turn's first tile, and how many of the page's first tiles are known to be written.
   u32 turn, written;
 
   // Writes an extent of one tile. All threads call `mark(marks)`.
   template <class Mark>
   DEVICE void execute(Extent extent, const u8* literals, Mark mark) {
-    __shared__ __align__(16) u32 sources[TILE];
-    u32 size = extent.end - extent.begin;
+    __shared__ __align__(16) i32 sources[TILE];
+    i32 begin = extent.begin, size = extent.end - extent.begin, turn_begin = turn * TILE;
 #pragma unroll
     for (u32 at = 0; at < TILE / 4; at += EXECUTE_THREADS) {
       reinterpret_cast<uint4*>(sources)[at + threadIdx.x] = {};
     }
     __syncthreads();
-    Marks marks = {sources, extent.begin, size, i32(extent.begin)};
+    Marks marks = {sources, begin, size, begin};
     mark(marks);
-    if (__syncthreads_or(marks.lowest < 0)) {
-      return report(batch.error, batch.pages[page].item, Fault::BadOffset);
+    if (any_in_block(marks.lowest < 0)) return fail(batch, page, Fault::BadOffset);
+    i32* symbols = symbols_of(batch, page);
+    u8* output = global(batch.pages[page].output);
+    // Through a shuffle, so that the compiler knows that the warp stays together.
+    i32 strip = from_lane(warp_in_block(), 0) * STRIP;
+    resolve_strip(sources + strip, size - strip);
+    bool needs_earlier_turns = any_in_block(marks.lowest < turn_begin);
+    literals = global(literals);
+    if (symbols) {
+      return gather<false>(sources, size, literals,
+                           DeferredOutput{symbols + begin, begin, turn_begin});
     }
-    resolve_strip(sources, size);
-    if (__syncthreads_or(marks.lowest < turn * TILE) && written < turn) wait_for_earlier_turns();
-    if (size == TILE) {
-      gather<true>(sources, extent.begin, size, global(literals), output);
-    } else {
-      gather<false>(sources, extent.begin, size, global(literals), output);
-    }
+    if (needs_earlier_turns && written < turn) wait_for_earlier_turns();
+    if (size == TILE) return gather<true>(sources, size, literals, DirectOutput{output + begin});
+    gather<false>(sources, size, literals, DirectOutput{output + begin});
   }
 
   DEVICE void wait_for_earlier_turns() {
+    u32* is_done = batch.is_done + batch.firsts[page].tile;
     for (u32 tile = written + threadIdx.x; tile < turn; tile += EXECUTE_THREADS) {
-      while (!load_acquire(is_done + tile)) {
-      }
+      await_flag(is_done + tile);
     }
     written = turn;
     __syncthreads();
   }
 };
 
-// Takes turns until the block's page has none left. `tile_work(executor, tile, extent)` executes a
-// tile, which is numbered within the batch.
-template <class TileWork>
-DEVICE void execute_page(const Batch& batch, TileWork tile_work) {
+// Takes turns until the block's page has none left. `tile_work(executor, plan, extent)` executes a
+// tile, given its entry in `plans`.
+template <class Plan, class TileWork>
+DEVICE void execute_page(const Batch& batch, const Plan* plans, TileWork tile_work) {
   __shared__ u32 next_turn;
   u32 page = batch.teams[blockIdx.x];
   if (!batch.progress[page].has_work) return;
-  u32 first_tile = batch.first_tiles[page], output_len = batch.pages[page].output_len;
+  u32 first_tile = batch.firsts[page].tile, output_len = batch.pages[page].output_len;
   u32 tiles = div_ceil(output_len, TILE);
-  Executor executor = {batch, page, global(batch.pages[page].output), batch.is_done + first_tile};
+  u32 turn_tiles = symbols_of(batch, page) ? DEFERRED_TURN_TILES : batch.turn_tiles;
+  Executor executor = {batch, page};
   for (;;) {
     if (threadIdx.x == 0) next_turn = atomicAdd(&batch.progress[page].turns, 1u);
     __syncthreads();
-    u32 turn = executor.turn = next_turn * batch.turn_tiles;
+    u32 turn = executor.turn = next_turn * turn_tiles;
     if (turn >= tiles) return;
-    u32 end = min(turn + batch.turn_tiles, tiles);
+    u32 end = min(turn + turn_tiles, tiles);
     for (u32 tile = turn; tile < end; tile++) {
-      if (batch.is_done[first_tile + tile]) continue;
-      tile_work(executor, first_tile + tile, tile_extent(tile, output_len));
+      Plan plan = plans[first_tile + tile];
+      if (!batch.is_done[first_tile + tile])
+        tile_work(executor, plan, tile_extent(tile, output_len));
     }
     __syncthreads();
-    if (turn + threadIdx.x < end) store_release(executor.is_done + turn + threadIdx.x, true);
+    if (turn + threadIdx.x < end) raise_flag(batch.is_done + first_tile + turn + threadIdx.x);
     if (executor.written == turn) executor.written = end;
   }
 }

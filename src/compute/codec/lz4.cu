@@ -57,7 +57,7 @@ struct Lz4 {
     at += 2;
     if (match_len == CONTINUED) {
       u64 len = CONTINUED + continued_length(at);
-      if (literal_len + len + SHORTEST_MATCH >= LITERAL) return DAMAGED;
+      if (literal_len + len + SHORTEST_MATCH >= 1u << 31) return DAMAGED;
       match_len = len;
     }
     return {literal_at, literal_len, match_len + SHORTEST_MATCH, offset, at};
@@ -85,6 +85,8 @@ KERNEL(INDEX_THREADS) find_run_ends(Elements job) {
 }
 
 KERNEL(INDEX_THREADS) guess_windows(Elements job) { guess_window<Lz4>(job); }
+
+KERNEL(INDEX_THREADS) repair_windows(Elements job) { repair_window<Lz4>(job); }
 
 KERNEL(INDEX_THREADS) chain_windows(Elements job) { chain_page<Lz4>(job); }
 

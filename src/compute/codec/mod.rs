@@ -14,6 +14,7 @@ use datafusion::common::Result;
 
 use crate::device::{Module, Ptr, Stream, shared};
 pub(crate) use elements::{LZ4_MODULE, SNAPPY_MODULE};
+pub(crate) use execute::TILES_MODULE;
 pub(crate) use zstd::ZSTD_MODULE;
 
 shared! {
@@ -58,8 +59,12 @@ pub enum Codec {
 impl Codec {
     /// The modules that [`decompress`] launches.
     pub fn modules(self) -> &'static [&'static Module] {
-        static MODULES: [&Module; 3] = [&SNAPPY_MODULE, &LZ4_MODULE, &ZSTD_MODULE];
-        std::slice::from_ref(&MODULES[self as usize])
+        static MODULES: [[&Module; 2]; 3] = [
+            [&SNAPPY_MODULE, &TILES_MODULE],
+            [&LZ4_MODULE, &TILES_MODULE],
+            [&ZSTD_MODULE, &TILES_MODULE],
+        ];
+        &MODULES[self as usize]
     }
 }
 

@@ -27,7 +27,7 @@ struct Snappy {
 
   DEVICE static u32 likely_size(u32 tag) {
     u32 kind = tag % 4;
-    if (kind == Literal) return tag / 4 < LONG_LITERAL ? tag / 4 + 2 : 1;
+    if (kind == Literal) return tag / 4 < 24 ? tag / 4 + 2 : 1;
     return kind == Match4 ? 1 : kind + 1;
   }
 
@@ -41,7 +41,7 @@ struct Snappy {
       return {at + 1 + bytes, last + 1, 0, 0, at + 2 + bytes + last};
     }
     u32 len = kind == Match1 ? field % 8 + 4 : field + 1;
-    u32 offset = kind == Match1 ? __byte_perm(head, field / 8, 0x5541) : head >> 8 & 0xffff;
+    u32 offset = __byte_perm(head, head >> 5 & 7, kind == Match1 ? 0x5541 : 0x5521);
     u32 literal_len = kind == Literal ? len : 0;
     return {at + 1, literal_len, len - literal_len, offset, at + 1 + kind + literal_len};
   }
@@ -53,6 +53,8 @@ struct Snappy {
 };
 
 KERNEL(INDEX_THREADS) guess_windows(Elements job) { guess_window<Snappy>(job); }
+
+KERNEL(INDEX_THREADS) repair_windows(Elements job) { repair_window<Snappy>(job); }
 
 KERNEL(INDEX_THREADS) chain_windows(Elements job) { chain_page<Snappy>(job); }
 

@@ -1,5 +1,6 @@
 // Zstandard's kernels, in the order in which they run. Those with a thread for each page are bound
 // by the latency of memory, a few loads for each block. The included headers describe the others.
+#include "execute.cuh"
 #include "zstd_literals.cuh"
 #include "zstd_sequences.cuh"
 
@@ -117,31 +118,35 @@ struct Sequences {
   }
 };
 
-KERNEL(PLAN_THREADS) plan_tiles(Zstd job) {
-  plan_tile(job.batch, [&](u32 page, u32 tile, Extent extent) -> const u8* {
-    // The searches for the tile's two ends run at once, in neighbouring lanes.
-    u32 position = lane() % 2 ? extent.end - 1 : extent.begin;
-    u32 block = job.rooms[page].start.blocks;
+// The sequence that writes a position of a page, and how far into that sequence's output it is.
+struct Place {
+  u32 block, sequence, skipped;
+
+  DEVICE Place(const Zstd& job, u32 page, u32 position) : block(job.rooms[page].start.blocks) {
     block += last_at_most(job.rooms[page].block_count, position,
                           [&](u32 at) { return job.blocks[block + at].output_start; });
     Sequences sequences(job.blocks[block]);
     position -= job.blocks[block].output_start;
-    u32 index = last_at_most(sequences.count + 1, position,
-                             [&](u32 at) { return sequences.before(at).output_end; });
-    job.tiles[tile] = {from_lane(block, 0), from_lane(index, 0), from_lane(index, 1)};
+    sequence = last_at_most(sequences.count + 1, position,
+                            [&](u32 at) { return sequences.before(at).output_end; });
+    skipped = position - sequences.before(sequence).output_end;
+  }
+};
 
-    Sequence before = sequences.before(index);
-    u32 literal = before.literal_end + position - before.output_end;
-    bool is_all_literal = literal + (extent.end - extent.begin) <= sequences[index].literal_end;
-    u64 bytes = is_all_literal ? reinterpret_cast<u64>(job.blocks[block].literals + literal) : 0;
-    return reinterpret_cast<const u8*>(from_lane(bytes, 0));
+KERNEL(PLAN_THREADS) plan_tiles(Zstd job) {
+  plan_tile(job.batch, [&](u32 page, u32 tile, Extent extent) {
+    Place first(job, page, extent.begin), last(job, page, extent.end - 1);
+    job.tiles[tile] = {first.block, first.sequence, last.sequence};
+    Sequences sequences(job.blocks[first.block]);
+    u32 literal = sequences.before(first.sequence).literal_end + first.skipped;
+    bool is_all = literal + (extent.end - extent.begin) <= sequences[first.sequence].literal_end;
+    return is_all ? job.blocks[first.block].literals + literal : nullptr;
   });
 }
 
 // A thread marks one sequence at a time. A tile that spans blocks is executed a part for each.
 KERNEL(EXECUTE_THREADS, EXECUTE_BLOCKS) execute_tiles(Zstd job) {
-  execute_page(job.batch, [&](Executor& executor, u32 tile, Extent extent) {
-    TileSequences plan = job.tiles[tile];
+  execute_page(job.batch, job.tiles, [&](Executor& executor, TileSequences plan, Extent extent) {
     for (; extent.begin < extent.end; plan.block++, plan.first = 0) {
       const Block& block = job.blocks[plan.block];
       Sequences sequences(block);

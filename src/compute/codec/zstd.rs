@@ -6,7 +6,7 @@
 
 use datafusion::common::Result;
 
-use super::execute::{Batch, EXECUTE, EXECUTE_TABLES, Execution, Reach, scratch};
+use super::execute::{Batch, EXECUTE, EXECUTE_TABLES, Execution, Reach, TILES, scratch};
 use super::{CODEC_TABLES, Compressed};
 use crate::device::{Array, Grid, Module, Ptr, Stream, shared, source};
 
@@ -94,6 +94,7 @@ pub(crate) static ZSTD_MODULE: Module = Module {
         CODEC_TABLES,
         EXECUTE_TABLES,
         TABLES,
+        TILES,
         EXECUTE,
         source!("zstd_frames.cuh"),
         source!("zstd_fse.cuh"),
@@ -152,6 +153,6 @@ pub(super) unsafe fn zstd(stream: &Stream, pages: &[Compressed], error: Ptr<u64>
     launch("list_blocks", each_page, job)?;
     launch("decode_blocks", Grid::new(warps as usize, 32), job)?;
     launch("link_blocks", each_page, job)?;
-    launch("plan_tiles", execution.plan_grid(), job)?;
-    launch("execute_tiles", execution.execute_grid(), job)
+    // SAFETY: as for the launches above.
+    unsafe { execution.launch(stream, &ZSTD_MODULE, job) }
 }

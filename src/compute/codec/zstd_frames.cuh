@@ -1,7 +1,7 @@
 // Reads the headers of a page's frames, blocks and sections, in one thread. It notes which block
 // describes each table, so that blocks which reuse one can be decoded on their own.
 #pragma once
-#include "execute.cuh"
+#include "tiles.cuh"
 #include "zstd_tables.cuh"
 
 constexpr u32 LARGEST_BLOCK = 128 << 10;

@@ -1,9 +1,7 @@
 // Zstandard's backward bit streams and finite state entropy (FSE) tables. All of it is one thread's
 // work: a stream is serial, so lanes each take their own.
 #pragma once
-#include "bits.cuh"
-
-DEVICE u32 highest_bit(u32 value) { return 31 - __clz(value); }
+#include "tiles.cuh"
 
 // `high`, followed by the first `count` % 32 bits of `window`, which loses them.
 DEVICE u32 shift_in(u32 high, u32& window, u32 count) {
@@ -20,8 +18,8 @@ class BackwardBits {
   static constexpr i32 WORDS = 32, PIECE_BITS = 128, PIECES = WORDS / 4;
 
  public:
-  // A lane's words are in one bank. The first is repeated at the end.
-  using Rings = u32[WORDS + 1][LANES];
+  // A lane's words are in one bank. The first three are repeated at the end.
+  using Rings = u32[WORDS + 3][LANES];
 
   DEVICE BackwardBits(Rings& rings, u32 lane) : ring(&rings[0][lane]) {}
 
@@ -44,18 +42,23 @@ class BackwardBits {
     while (position - bits < lowest * PIECE_BITS) advance();
   }
 
-  // The 32 bits after the next `skipped`, with the first at the top.
-  DEVICE u32 window(u32 skipped = 0) const {
-    u32 low = position - 32 - skipped;
+  // The next 96 bits, in words that each have their first at the top.
+  struct Window {
+    u32 first, second, third;
+  };
+
+  DEVICE Window window() const {
+    u32 low = position - 96;
     const u32* words = ring + low / 32 % WORDS * LANES;
-    return __funnelshift_r(words[0], words[LANES], low);
+    u32 a = words[0], b = words[LANES], c = words[2 * LANES], d = words[3 * LANES];
+    return {__funnelshift_r(c, d, low), __funnelshift_r(b, c, low), __funnelshift_r(a, b, low)};
   }
 
   DEVICE void skip(u32 bits) { position -= bits; }
 
   // `high`, followed by the next `count` bits, which are fewer than 32.
   DEVICE u32 read(u32 high, u32 count) {
-    u32 bits = window();
+    u32 bits = window().first;
     skip(count);
     return shift_in(high, bits, count);
   }
@@ -75,7 +78,10 @@ class BackwardBits {
     u32* words = ring + slot * 4 * LANES;
     words[0] = ahead.x, words[LANES] = ahead.y;
     words[2 * LANES] = ahead.z, words[3 * LANES] = ahead.w;
-    if (slot == 0) ring[WORDS * LANES] = ahead.x;
+    if (slot == 0) {
+      ring[WORDS * LANES] = ahead.x, ring[(WORDS + 1) * LANES] = ahead.y;
+      ring[(WORDS + 2) * LANES] = ahead.z;
+    }
     ahead = __ldg(pieces + max(lowest - 1, 0));
   }
 };

@@ -80,7 +80,8 @@ struct Tree {
 
 DEVICE bool decode_stream(LiteralBits& bits, const u16* table, u32 log, u8* out, u32 count) {
   auto four_bytes = [&] {
-    u32 high = bits.window(), low = bits.window(32), bytes = 0, lengths = 0;
+    auto window = bits.window();
+    u32 high = window.first, low = window.second, bytes = 0, lengths = 0;
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
       u32 entry = table[high >> (32 - log)];
@@ -94,7 +95,7 @@ DEVICE bool decode_stream(LiteralBits& bits, const u16* table, u32 log, u8* out,
   auto singly = [&](u32 bytes) {
     bits.refill(16 * LONGEST_CODE);
     for (; bytes; bytes--, count--) {
-      u32 entry = table[bits.window() >> (32 - log)];
+      u32 entry = table[bits.window().first >> (32 - log)];
       bits.skip(entry & 255);
       *out++ = entry >> 8;
     }

@@ -152,12 +152,17 @@ class SequenceDecoder {
     LengthCode literal_code = memory.lengths[0][literal.symbol];
     LengthCode match_code = memory.lengths[1][match.symbol];
 
-    u32 offset_value = bits.read(1, offset.symbol), window = bits.window();
-    u32 match_len = match_code.shortest + shift_in(0, window, match_code.extra_bits);
-    u32 literal_len = literal_code.shortest + shift_in(0, window, literal_code.extra_bits);
-    bits.skip(match_code.extra_bits + literal_code.extra_bits);
+    // One read of the ring serves the whole step, and does not wait for the tables.
+    auto next = bits.window();
+    u32 offset_value = __funnelshift_l(next.first, 1, offset.symbol);
+    u32 lengths = __funnelshift_l(next.second, next.first, offset.symbol);
+    u32 rest = __funnelshift_l(next.third, next.second, offset.symbol);
+    u32 length_bits = match_code.extra_bits + literal_code.extra_bits;
+    u32 window = __funnelshift_lc(rest, lengths, length_bits);
+    u32 match_len = match_code.shortest + shift_in(0, lengths, match_code.extra_bits);
+    u32 literal_len = literal_code.shortest + shift_in(0, lengths, literal_code.extra_bits);
+    bits.skip(offset.symbol + length_bits);
     if (!is_last) {
-      window = bits.window();
       states[LiteralLength] = shift_in(literal.leading, window, literal.missing_bits);
       states[MatchLength] = shift_in(match.leading, window, match.missing_bits);
       states[Offset] = shift_in(offset.leading, window, offset.missing_bits);

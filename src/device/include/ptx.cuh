@@ -40,13 +40,14 @@ DEVICE void finish_copies() {
 }
 
 // Sets a flag in global memory, after all writes that this thread has made or met at a barrier.
-DEVICE void store_release(u32* flag, u32 value) {
-  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+DEVICE void raise_flag(u32* flag) {
+  asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory");
 }
 
-// Reads such a flag. Later reads see what was written before it.
-DEVICE u32 load_acquire(const u32* flag) {
-  u32 value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
-  return value;
+// Waits for such a flag. Later reads see what was written before it.
+DEVICE void await_flag(const u32* flag) {
+  // An acquiring load empties the SM's cache, so it is not the one to poll with.
+  while (!*static_cast<const volatile u32*>(flag)) __nanosleep(40);
+  [[maybe_unused]] u32 raised;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
 }
