@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::CString;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use cudarc::driver::result::{function, module};
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute};
@@ -67,7 +67,32 @@ pub struct Module {
     pub headers: &'static [Header],
 }
 
+static GENERATED: LazyLock<Mutex<HashMap<blake3::Hash, &'static Module>>> =
+    LazyLock::new(Mutex::default);
+
 impl Module {
+    /// The module for source that was written at run time. Equal sources give the same module, which
+    /// is compiled once and, like every other, stays for the life of the process.
+    pub fn generated(name: &'static str, text: &str, headers: &'static [Header]) -> &'static Self {
+        let mut hasher = blake3::Hasher::new();
+        for part in headers.iter().map(|header| header.name).chain([name, text]) {
+            hasher.update(part.as_bytes()).update(b"\0");
+        }
+        GENERATED
+            .lock()
+            .entry(hasher.finalize())
+            .or_insert_with(|| {
+                let text = text.to_owned().leak();
+                let source = Header { name, text };
+                Box::leak(Box::new(Self { source, headers }))
+            })
+    }
+
+    /// Every module that [`Module::generated`] has made.
+    pub fn all_generated() -> Vec<&'static Self> {
+        GENERATED.lock().values().copied().collect()
+    }
+
     /// The kernel declared as `KERNEL(threads) name(Arguments)` in this module.
     pub const fn kernel(&'static self, name: &'static str) -> Kernel {
         Kernel { module: self, name }
