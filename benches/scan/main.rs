@@ -1,8 +1,9 @@
 //! Times Parquet scans, and prints `case<TAB>ms<TAB>remarks`.
 //!
 //! - `scan/F`: from a file in the page cache, with its footer unread, to its columns on the device.
+//! - `frame/F`: the same through a DataFrame, with DataFusion's planning and partitions.
 //! - `decode/F`: the same from pages that are already on the device.
-//! - `cpu/F`: stock DataFusion's scan, to its columns on the host.
+//! - `cpu/F`: stock DataFusion's scan of a DataFrame, to its columns on the host.
 
 mod generate;
 #[path = "../support/mod.rs"]
@@ -14,14 +15,17 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::Parser;
+use datafusion::catalog::TableProvider;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
-use datafusion::prelude::{ParquetReadOptions, SessionContext};
+use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 use datafusion_cuda::internals::{
     DeviceDecoder, Fetched, OpenSelection, ParquetSelection, Piece, Stream, execute_on_device,
 };
-use datafusion_cuda::{Device, DeviceBatch, GpuScanExec, WithGpu};
+use datafusion_cuda::{
+    Device, DeviceBatch, GpuMode, GpuOptions, GpuScanExec, GpuTableProvider, WithGpu,
+};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
@@ -51,7 +55,7 @@ struct Arguments {
     /// The TPC-H scale factor of `layouts`; `types` has 512 MiB a file at 10.
     #[arg(long, default_value_t = 1.0)]
     scale: f64,
-    /// An SQL predicate for the scans to prune by.
+    /// An SQL predicate for `frame/` and `cpu/` to prune by.
     #[arg(long)]
     filter: Option<String>,
     /// Also holds each file's columns against the CPU reader's.
@@ -66,6 +70,26 @@ struct Bench {
     arguments: Arguments,
     cases: Cases,
     runtime: Runtime,
+}
+
+#[derive(Clone, Copy)]
+enum Through {
+    Provider,
+    DataFrame,
+}
+
+impl Through {
+    /// A new session, which has read no footer.
+    fn session(self, verify: bool) -> Result<SessionContext> {
+        let mut options = GpuOptions::default();
+        (options.mode, options.verify) = (GpuMode::Force, verify);
+        let ctx =
+            SessionContext::new_with_config(SessionConfig::new().with_option_extension(options));
+        match self {
+            Self::Provider => Ok(ctx),
+            Self::DataFrame => ctx.with_gpu(),
+        }
+    }
 }
 
 fn main() -> Result<ExitCode> {
@@ -106,15 +130,19 @@ fn tables(folder: &Path) -> Result<Vec<PathBuf>> {
 impl Bench {
     fn time(&self, path: &Path) -> Result<()> {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        let [scan, decode, cpu] = ["scan", "decode", "cpu"].map(|kind| format!("{kind}/{name}"));
+        let [scan, frame, decode, cpu] =
+            ["scan", "frame", "decode", "cpu"].map(|kind| format!("{kind}/{name}"));
         if self.cases.wants(&scan) {
-            self.time_scan(&scan, path)?;
+            self.time_scan(&scan, path, Through::Provider)?;
         }
-        if self.cases.wants(&decode) && path.is_file() && self.arguments.filter.is_none() {
+        if self.cases.wants(&frame) {
+            self.time_scan(&frame, path, Through::DataFrame)?;
+        }
+        if self.cases.wants(&decode) && path.is_file() {
             self.time_decode(&decode, path)?;
         }
         if self.cases.wants(&cpu) {
-            let session = || self.session("off", false);
+            let session = || Ok(SessionContext::new());
             let ms = try_median_ms(session, |ctx| {
                 self.runtime.block_on(self.scan_on_host(ctx, path))
             })?;
@@ -123,17 +151,20 @@ impl Bench {
         Ok(())
     }
 
-    fn time_scan(&self, case: &str, path: &Path) -> Result<()> {
+    fn time_scan(&self, case: &str, path: &Path, through: Through) -> Result<()> {
         let device = Device::get_blocking(0)?;
-        let scan = |ctx| self.runtime.block_on(self.scan_on_device(ctx, path));
-        let (_, plan) = scan(self.session("force", self.arguments.verify)?)?;
+        let scan = |ctx| {
+            self.runtime
+                .block_on(self.scan_on_device(ctx, path, through))
+        };
+        let (_, plan, _) = scan(through.session(self.arguments.verify)?)?;
         let count = |name| {
             plan.metrics()
                 .and_then(|set| set.sum_by_name(name))
                 .map_or(0, |sum| sum.as_usize())
         };
         device.take_memory_use();
-        let ms = try_median_ms(|| self.session("force", false), scan)?;
+        let ms = try_median_ms(|| through.session(false), scan)?;
         let sent = count("bytes_to_device") as f64 / 1e6;
         let remark = format!(
             "{sent:.0} MB sent at {:.1} GB/s, {} pages on the device and {} on the host, peak {} MB{}",
@@ -190,23 +221,6 @@ impl Bench {
         Ok(())
     }
 
-    /// A new session, which has read no footer.
-    fn session(&self, mode: &str, verify: bool) -> Result<SessionContext> {
-        let ctx = SessionContext::new().with_gpu()?;
-        let state = ctx.state_ref();
-        state
-            .write()
-            .config_mut()
-            .options_mut()
-            .set("gpu.mode", mode)?;
-        state
-            .write()
-            .config_mut()
-            .options_mut()
-            .set("gpu.verify", &verify.to_string())?;
-        Ok(ctx)
-    }
-
     /// The leaf of the plan that reads `path`.
     async fn plan(&self, ctx: &SessionContext, path: &Path) -> Result<Arc<dyn ExecutionPlan>> {
         let path = path.to_string_lossy();
@@ -228,16 +242,26 @@ impl Bench {
         &self,
         ctx: SessionContext,
         path: &Path,
-    ) -> Result<(Vec<Vec<DeviceBatch>>, Arc<dyn ExecutionPlan>)> {
-        let plan = self.plan(&ctx, path).await?;
+        through: Through,
+    ) -> Result<(
+        Vec<Vec<DeviceBatch>>,
+        Arc<dyn ExecutionPlan>,
+        SessionContext,
+    )> {
+        let plan = match through {
+            Through::DataFrame => self.plan(&ctx, path).await?,
+            Through::Provider => {
+                let state = ctx.state();
+                let table = GpuTableProvider::try_new(&state, &path.to_string_lossy()).await?;
+                table.scan(&state, None, &[], None).await?
+            }
+        };
         let (true, context) = (plan.is::<GpuScanExec>(), ctx.task_ctx()) else {
             return Err(exec_datafusion_err!("the scan is not on the device"));
         };
         let start = |partition| execute_on_device(plan.as_ref(), partition, context.clone(), 0);
-        Ok((
-            in_tasks(&plan, |partition| Ok(start(partition)?.try_collect())).await?,
-            plan,
-        ))
+        let batches = in_tasks(&plan, |partition| Ok(start(partition)?.try_collect())).await?;
+        Ok((batches, plan, ctx))
     }
 
     async fn scan_on_host(&self, ctx: SessionContext, path: &Path) -> Result<Vec<()>> {

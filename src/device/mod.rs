@@ -28,7 +28,7 @@ pub use memory::{Arena, DeviceBuffer, MemoryUse};
 pub(crate) use module::source;
 pub use module::{Header, Kernel, Module};
 pub use nvrtc::Nvrtc;
-pub use ring::Reader;
+pub use ring::{Reader, Turn};
 pub(crate) use shared::shared;
 pub use shared::{Array, Ptr, Report};
 pub use stream::{Grid, Stream};

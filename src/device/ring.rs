@@ -10,31 +10,36 @@
 //! fills one pinned slot while the other is on the link. Slots are small enough to stay in its cache.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use datafusion::common::{DataFusionError, Result};
 use parking_lot::Mutex;
-use rayon::prelude::*;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::Device;
 use super::driver::{Context, Event, Queue};
 use super::memory::DeviceBuffer;
 use super::pinned::Pinned;
 use super::stream::Stream;
 
-const PIECE: usize = 1 << 20;
+const PIECE: usize = 2 << 20;
 /// Enough to fill a PCIe 5 link from the page cache.
 const MOST_THREADS: usize = 16;
 /// Copies on one queue leave gaps between them, which the others fill.
 const QUEUES: usize = 4;
 
+/// While one job prepares its transfer, the others keep the link busy.
+const TURNS: usize = 3;
+
 pub(super) struct Ring {
-    context: Context,
     threads: rayon::ThreadPool,
     sends: Vec<Queue>,
     receives: Vec<Queue>,
     slots: Vec<Mutex<Option<[Slot; 2]>>>,
     transfers: AtomicUsize,
+    turns: Arc<Semaphore>,
 }
 
 struct Slot {
@@ -66,16 +71,17 @@ impl Ring {
         let threads = rayon::ThreadPoolBuilder::new()
             .num_threads(count)
             .thread_name(|index| format!("gpu-ring-{index}"))
+            .start_handler(move |_| std::mem::forget(context.enter()))
             .build()
             .map_err(|error| DataFusionError::External(Box::new(error)))?;
         let queues = || (0..QUEUES).map(|_| Queue::try_new()).collect::<Result<_>>();
         Ok(Self {
-            context,
             threads,
             sends: queues()?,
             receives: queues()?,
             slots: (0..count).map(|_| Mutex::default()).collect(),
             transfers: AtomicUsize::new(0),
+            turns: Arc::new(Semaphore::new(TURNS)),
         })
     }
 
@@ -84,11 +90,28 @@ impl Ring {
         self.transfers.load(Relaxed) > 0
     }
 
-    fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+    /// Runs `work` for each index below `count`. Tasks are taken in the order in which they were
+    /// asked for, so the oldest transfer ends first; a parallel iterator would let it wait on others.
+    fn map<T: Send>(
+        &self,
+        count: usize,
+        work: impl Fn(usize) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let mut results: Vec<_> = std::iter::repeat_with(|| None).take(count).collect();
+        let next = Mutex::new(results.iter_mut().enumerate());
+        let take = || next.lock().next();
         self.transfers.fetch_add(1, Relaxed);
-        let output = self.threads.install(work);
+        self.threads.in_place_scope(|scope| {
+            for _ in 0..count.min(self.slots.len()) {
+                scope.spawn(|_| {
+                    while let Some((index, result)) = take() {
+                        *result = Some(work(index));
+                    }
+                });
+            }
+        });
         self.transfers.fetch_sub(1, Relaxed);
-        output
+        results.into_iter().flatten().collect()
     }
 
     fn with_slots(
@@ -97,13 +120,29 @@ impl Ring {
         work: impl FnOnce(&mut [Slot; 2], Queue) -> Result<()>,
     ) -> Result<()> {
         let thread = self.threads.current_thread_index().unwrap_or(0);
-        let _current = self.context.enter()?;
+
         let mut slots = self.slots[thread].lock();
         let slots = match &mut *slots {
             Some(slots) => slots,
             empty => empty.insert([Slot::try_new()?, Slot::try_new()?]),
         };
         work(slots, queues[thread % QUEUES])
+    }
+}
+
+/// See [`Device::turn_at_link`].
+pub struct Turn {
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Device {
+    /// Waits for a turn at the link. A job that takes one before it prepares a large transfer, and
+    /// drops it after, leaves the link to earlier jobs until they are done.
+    #[doc(hidden)]
+    pub async fn turn_at_link(&self) -> Turn {
+        Turn {
+            _permit: Arc::clone(&self.ring.turns).acquire_owned().await.ok(),
+        }
     }
 }
 
@@ -181,10 +220,7 @@ impl Stream<'_> {
                 slots[0].copied.record(queue)
             })
         };
-        let pieces = (0..to.len().div_ceil(PIECE))
-            .into_par_iter()
-            .with_max_len(1);
-        let sent = ring.install(|| pieces.try_for_each(send));
+        let sent = ring.map(to.len().div_ceil(PIECE), send).map(drop);
         ring.sends
             .iter()
             .try_for_each(|queue| self.follow(*queue))?;
@@ -199,7 +235,7 @@ impl Stream<'_> {
     ) -> Result<Vec<T>> {
         self.device()
             .ring
-            .install(|| items.par_iter().map(&work).collect())
+            .map(items.len(), |index| work(&items[index]))
     }
 
     /// Waits for this stream, then maps `items` on the ring's threads, each with a [`Reader`].

@@ -19,6 +19,10 @@ use super::shared::Ptr;
 /// Room for a batch's tables on their way to the device, and its counts on their way back.
 const STAGING: usize = 2 << 20;
 
+/// Small tables share an allocation of this size.
+const TABLE_ROOM: usize = 64 << 10;
+const TABLE_ALIGNMENT: usize = 32;
+
 /// The parts of a stream that are slow to make, and are kept from job to job.
 pub(super) struct Lane {
     queue: Queue,
@@ -70,6 +74,8 @@ pub struct Stream<'a> {
     staging: RefCell<Option<Pinned>>,
     staged: Cell<usize>,
     held: RefCell<Vec<Arc<Allocation>>>,
+    /// What earlier tables left of their allocation.
+    spare: RefCell<Option<DeviceBuffer>>,
     pending: Cell<bool>,
     launches: Cell<usize>,
     _current: Current,
@@ -98,6 +104,7 @@ impl<'a> Stream<'a> {
             staging: RefCell::new(Some(staging)),
             staged: Cell::new(0),
             held: RefCell::default(),
+            spare: RefCell::default(),
             pending: Cell::new(false),
             launches: Cell::new(0),
             _current,
@@ -168,7 +175,14 @@ impl<'a> Stream<'a> {
 
     /// Puts a table of descriptors on the device. Bulk data goes through [`Stream::fill`].
     pub fn table<T: Copy>(&self, values: &[T]) -> Result<Ptr<T>> {
-        let buffer = self.alloc(size_of_val(values))?;
+        let len = size_of_val(values);
+        let mut spare = self.spare.borrow_mut();
+        let room = match spare.take() {
+            Some(room) if room.len() >= len => room,
+            _ => self.alloc(len.next_multiple_of(TABLE_ALIGNMENT).max(TABLE_ROOM))?,
+        };
+        *spare = Some(room.slice(len.next_multiple_of(TABLE_ALIGNMENT)..room.len()));
+        let buffer = room.slice(0..len);
         self.write(&buffer, values)?;
         Ok(self.ptr(&buffer))
     }

@@ -15,7 +15,7 @@ use itertools::{Itertools, izip};
 
 use super::ScanMetrics;
 use crate::array::DeviceBatch;
-use crate::device::{Device, Stream};
+use crate::device::{Device, Stream, Turn};
 use crate::format::parquet::decode::{Fetched, OpenSelection, Piece, Size};
 use crate::format::parquet::host::decode_on_host;
 use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
@@ -80,14 +80,7 @@ impl DeviceDecoder {
     ) -> Decoded<T> {
         let (this, in_flight) = (self.clone(), self.in_flight);
         // As tasks, rounds go on while the reader is busy with an earlier batch.
-        let start = move |round| {
-            let task = SpawnedTask::spawn(this.clone().first_try(round));
-            async {
-                task.join_unwind()
-                    .await
-                    .map_err(|e| DataFusionError::ExecutionJoin(e.into()))?
-            }
-        };
+        let start = move |round| in_task(this.clone().first_try(round));
         let outcomes = self.rounds(files).map_ok(start).try_buffered(in_flight);
         outcomes
             .map_ok(move |outcome| self.follow(outcome, 0))
@@ -122,6 +115,7 @@ impl DeviceDecoder {
             opened => opened?,
         };
         let device = Arc::clone(&self.device);
+        let turn = device.turn_at_link().await;
         let job = move |stream: &Stream| {
             let located = match OpenSelection::locate(stream, opened) {
                 Err(error) if is_for_host(&error) => return Ok(Outcome::ForHost(round)),
@@ -139,7 +133,7 @@ impl DeviceDecoder {
             {
                 return Ok(Outcome::Cut(cut(tag, piece, parts)));
             }
-            self.try_pieces(stream, pieces, 0)
+            self.try_pieces(stream, pieces, 0, turn)
         };
         device.run(job).await
     }
@@ -149,9 +143,11 @@ impl DeviceDecoder {
         stream: &Stream,
         round: Vec<(T, Piece)>,
         halvings: u32,
+        turn: Turn,
     ) -> Result<Outcome<T>> {
         let pieces = round.iter().map(|(_, piece)| piece.clone()).collect();
         let decoded = Fetched::fetch(stream, pieces).and_then(|fetched| {
+            drop(turn);
             self.metrics.bytes_to_device.add(fetched.bytes());
             let batches = fetched.decode(stream, self.most_bytes.saturating_mul(2))?;
             self.metrics.pages_decoded_on_device.add(fetched.pages());
@@ -190,12 +186,15 @@ impl DeviceDecoder {
             Outcome::Cut(rounds) => {
                 let tries = stream::iter(rounds).map(move |round| {
                     let (this, job) = (this.clone(), this.clone());
-                    async move {
-                        let job =
-                            move |stream: &Stream| job.try_pieces(stream, round, halvings + 1);
+                    // A task, so that a reader who pauses does not sit on a turn.
+                    in_task(async move {
+                        let turn = this.device.turn_at_link().await;
+                        let job = move |stream: &Stream| {
+                            job.try_pieces(stream, round, halvings + 1, turn)
+                        };
                         let outcome = this.device.run(job).await;
                         outcome.map(|outcome| this.follow(outcome, halvings + 1))
-                    }
+                    })
                 });
                 tries
                     .buffered(if halvings == 0 { 2 } else { 1 })
@@ -221,6 +220,18 @@ impl DeviceDecoder {
             async move { Ok((tag, rows, DeviceBatch::upload(&device, &batch).await?)) }
         });
         uploaded.boxed()
+    }
+}
+
+/// Starts `work` at once, and stops it if the result is dropped.
+fn in_task<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> impl Future<Output = Result<T>> {
+    let task = SpawnedTask::spawn(work);
+    async {
+        task.join_unwind()
+            .await
+            .map_err(|e| DataFusionError::ExecutionJoin(e.into()))?
     }
 }
 

@@ -148,9 +148,13 @@ async fn text_is_refused_exactly_when_it_is_not_utf8() {
                 .leading_ones()
                 .saturating_sub(rng.random_range(2..7) / 6 + 2);
             let string = [
+                "é€"
+                    .repeat(rng.random_range(0..2) * rng.random_range(50..200))
+                    .into_bytes(),
                 vec![b'a'; rng.random_range(0..40)],
                 vec![lead, second],
                 vec![0x80; tails as usize],
+                vec![b'a'; rng.random_range(0..2) * rng.random_range(0..300)],
             ]
             .concat();
             let page = data_page(

@@ -79,7 +79,7 @@ DEVICE View make_view(const u8* text, u32 size, u32 window, u32 offset) {
 DEVICE bool is_ascii(const u8* text, u32 size) {
   u32 before = reinterpret_cast<u64>(text) % 16, seen = 0;
   const uint4* chunks = reinterpret_cast<const uint4*>(text - before);
-#pragma unroll 4
+#pragma unroll 8
   for (u32 i = lane(); i * 16 < before + size; i += WARP) {
     uint4 chunk = __ldg(chunks + i);
     seen |= chunk.x | chunk.y | chunk.z | chunk.w;
@@ -116,4 +116,13 @@ DEVICE bool is_utf8(const u8* text, u32 size) {
     at += length;
   }
   return true;
+}
+
+// A warp checks one long string, cut between characters into a part for each lane.
+DEVICE bool is_long_utf8(const u8* text, u32 size) {
+  u32 before = reinterpret_cast<u64>(text) % 16, part = div_ceil(before + size, WARP * 16) * 16;
+  u32 end = min((lane() + 1) * part - before, size);
+  for (u32 moved = 0; moved < 3 && end < size && (text[end] & 0xC0) == 0x80; moved++) end++;
+  u32 start = from_previous_lane(end, 0u);
+  return !ballot(!is_utf8(text + start, end - start));
 }

@@ -186,14 +186,11 @@ struct Expansion {
     for (u32 i = lane(); i <= stored; i += WARP) starts[i] = listed[i];
     __syncwarp();
     auto size = [=](u32 index) { return starts[index + 1] - starts[index] - gap; };
-    auto require = [&](Fault fault, auto holds) {
-      for (u32 i = lane(); i < stored; i += WARP) {
-        if (!holds(text + starts[i], size(i))) tile.fail(fault);
-      }
-    };
 
     if (tile.leaf.conversion == Conversion::BigEndian) {
-      require(Fault::DecimalLength, [&](const u8*, u32 size) { return size <= tile.leaf.width; });
+      for (u32 i = lane(); i < stored; i += WARP) {
+        if (size(i) > tile.leaf.width) tile.fail(Fault::DecimalLength);
+      }
       return with_type([&](auto type) {
         using T = decltype(type);
         if constexpr (sizeof(T) >= 4) {
@@ -204,7 +201,17 @@ struct Expansion {
     }
     if (tile.leaf.conversion == Conversion::TextView &&
         !is_ascii(text + starts[0], starts[stored] - starts[0] - gap)) {
-      require(Fault::Utf8, [](const u8* string, u32 size) { return is_utf8(string, size); });
+      constexpr u32 LONG = 256;
+      bool is_valid = true;
+      for (u32 first = 0; first < stored; first += WARP) {
+        u32 own = min(first + lane(), stored), own_size = own < stored ? size(own) : 0;
+        if (own_size < LONG) is_valid &= is_utf8(text + starts[own], own_size);
+        for (u32 left = ballot(own_size >= LONG); left; left &= left - 1) {
+          u32 string = first + __ffs(left) - 1;
+          is_valid &= is_long_utf8(text + starts[string], size(string));
+        }
+      }
+      if (!is_valid) tile.fail(Fault::Utf8);
     }
     // Text that lies in no window is empty.
     u32 window = 0, offset = 0;

@@ -43,8 +43,8 @@ fn decoded_bytes(chunk: &ColumnChunkMetaData) -> f64 {
     let column = chunk.column_descr();
     let width = match column.physical_type() {
         _ if column.type_precision() > 0 => 16,
-        Physical::BOOLEAN => 1,
-        Physical::INT32 | Physical::FLOAT => 4,
+        // Booleans are smaller, but take the kernels as long.
+        Physical::BOOLEAN | Physical::INT32 | Physical::FLOAT => 4,
         Physical::INT64 | Physical::INT96 | Physical::DOUBLE => 8,
         Physical::BYTE_ARRAY => VIEW_BYTES as i32,
         Physical::FIXED_LEN_BYTE_ARRAY => column.type_length(),

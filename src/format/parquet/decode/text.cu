@@ -173,16 +173,24 @@ KERNEL(TILE_THREADS) list_strings(Batch batch) {
   const TextTile tile = batch.text_tiles[index];
   const Page& page = batch.pages[tile.page];
   const OpenPage& open = batch.open_pages[tile.page];
-  u32* starts = string_starts(page);
-  ulonglong2 marks = reinterpret_cast<ulonglong2*>(batch.text_marks)[usize(index) * WARP + lane()];
-  u32 count = __popcll(marks.x) + __popcll(marks.y), last = open.available;
-  u32 string = tile.starts + warp_scan(count) - count;
-  u32 text =
-      (index - page.first_text_tile) * TEXT_TILE + lane() * ROW + 4 - Text(open.values).begin;
-  for (; marks.x && string <= last; marks.x &= marks.x - 1) {
-    starts[string++] = text + __ffsll(marks.x) - 1;
+  // Gathered here first, since each lane's few would be a store to a sector of their own.
+  __shared__ u16 listed[TILE_WARPS][TEXT_TILE / 4];
+  u16* own = listed[warp_in_block()];
+  uint4 marks = reinterpret_cast<uint4*>(batch.text_marks)[usize(index) * WARP + lane()];
+  u32 words[] = {marks.x, marks.y, marks.z, marks.w};
+  u32 count = __popc(marks.x) + __popc(marks.y) + __popc(marks.z) + __popc(marks.w);
+  u32 through = warp_scan(count), next = through - count;
+#pragma unroll
+  for (u32 i = 0; i < 4; i++) {
+    for (u32 left = words[i]; left; left &= left - 1) {
+      own[next++] = lane() * ROW + i * 32 + __ffs(left) - 1;
+    }
   }
-  for (; marks.y && string <= last; marks.y &= marks.y - 1) {
-    starts[string++] = text + 63 + __ffsll(marks.y);
+  __syncwarp();
+  u32* starts = global(string_starts(page));
+  u32 text = (index - page.first_text_tile) * TEXT_TILE + 4 - Text(open.values).begin;
+  u32 end = min(tile.starts + from_lane(through, WARP - 1), open.available + 1);
+  for (u32 string = tile.starts + lane(); string < end; string += WARP) {
+    starts[string] = text + own[string - tile.starts];
   }
 }
