@@ -10,6 +10,8 @@ pub use crate::format::parquet::decode::{Fetched, LocatedSelection, OpenSelectio
 pub use crate::format::parquet::footer::NO_VORTEX;
 pub use crate::format::parquet::host::decode_on_host;
 pub use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
+pub use crate::format::selection::Selection;
+pub use crate::format::{Format, OnDevice};
 pub use crate::provider::is_hidden;
 pub use crate::scan::{DeviceDecoder, ScanMetrics};
 

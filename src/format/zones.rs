@@ -7,10 +7,10 @@
 //!   goes only if it would also go were the column all NaN, of either sign.
 //! - Bounds say nothing about a cast that does not keep order, such as a timestamp's time of day.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, Float32Array, Float64Array};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, Float32Array, Float64Array, UInt64Array};
 use arrow::compute::{cast, nullif};
 use arrow::datatypes::{DataType, Float64Type, Schema, SchemaRef};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -98,6 +98,45 @@ impl ZonePruner {
         // A bound may fail a cast that no row the query uses would fail.
         let keep = self.predicate.prune(&proven);
         keep.unwrap_or_else(|_| vec![true; zones.num_containers()])
+    }
+}
+
+/// One column's statistics in each of some zones. What is not known is null or `None`.
+pub struct ColumnZones {
+    pub min: Option<ArrayRef>,
+    pub max: Option<ArrayRef>,
+    pub nulls: UInt64Array,
+}
+
+/// The statistics of some row groups or pages.
+pub struct Zones<'a> {
+    pub rows: UInt64Array,
+    pub columns: HashMap<&'a str, ColumnZones>,
+}
+
+impl PruningStatistics for Zones<'_> {
+    fn min_values(&self, column: &Column) -> Option<ArrayRef> {
+        self.columns.get(column.name())?.min.clone()
+    }
+
+    fn max_values(&self, column: &Column) -> Option<ArrayRef> {
+        self.columns.get(column.name())?.max.clone()
+    }
+
+    fn num_containers(&self) -> usize {
+        self.rows.len()
+    }
+
+    fn null_counts(&self, column: &Column) -> Option<ArrayRef> {
+        Some(Arc::new(self.columns.get(column.name())?.nulls.clone()))
+    }
+
+    fn row_counts(&self) -> Option<ArrayRef> {
+        Some(Arc::new(self.rows.clone()))
+    }
+
+    fn contained(&self, _: &Column, _: &HashSet<ScalarValue>) -> Option<BooleanArray> {
+        None
     }
 }
 

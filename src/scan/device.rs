@@ -16,9 +16,8 @@ use itertools::{Itertools, izip};
 use super::ScanMetrics;
 use crate::array::DeviceBatch;
 use crate::device::{Device, Stream, Turn};
-use crate::format::parquet::decode::{Fetched, OpenSelection, Piece, Size};
-use crate::format::parquet::host::decode_on_host;
-use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
+use crate::format::selection::{RowGroupSelection, Selection};
+use crate::format::{Format, OnDevice, Piece, Size};
 
 /// Enough work to fill the card, and little enough that the link is soon fed again.
 const ROUND_STORED_BYTES: usize = 64 << 20;
@@ -30,9 +29,9 @@ const MOST_HALVINGS: u32 = 4;
 const HOST_BATCH_ROWS: usize = 8192;
 
 /// Selections, each with a tag of the caller's.
-pub type Tagged<T> = Vec<(T, ParquetSelection)>;
+pub type Tagged<T, F> = Vec<(T, Selection<F>)>;
 /// Batches, each with the tag and the exact rows that it came from.
-pub type Decoded<T> = BoxStream<'static, Result<(T, ParquetSelection, DeviceBatch)>>;
+pub type Decoded<T, F> = BoxStream<'static, Result<(T, Selection<F>, DeviceBatch)>>;
 
 /// Decodes one partition of a scan.
 #[derive(Clone)]
@@ -46,11 +45,11 @@ pub struct DeviceDecoder {
 }
 
 /// What became of a round.
-enum Outcome<T> {
-    Decoded(Vec<(T, ParquetSelection, DeviceBatch)>),
+enum Outcome<T, F: Format> {
+    Decoded(Vec<(T, Selection<F>, DeviceBatch)>),
     /// To be decoded in these smaller rounds.
-    Cut(Vec<Vec<(T, Piece)>>),
-    ForHost(Tagged<T>),
+    Cut(Vec<Vec<(T, Piece<F>)>>),
+    ForHost(Tagged<T, F>),
 }
 
 impl DeviceDecoder {
@@ -74,10 +73,10 @@ impl DeviceDecoder {
     }
 
     /// The batches of `files`, in order.
-    pub fn decode<T: Clone + Send + 'static>(
+    pub fn decode<T: Clone + Send + 'static, F: Format>(
         self,
-        files: BoxStream<'static, Result<(T, ParquetSelection)>>,
-    ) -> Decoded<T> {
+        files: BoxStream<'static, Result<(T, Selection<F>)>>,
+    ) -> Decoded<T, F> {
         let (this, in_flight) = (self.clone(), self.in_flight);
         // As tasks, rounds go on while the reader is busy with an earlier batch.
         let start = move |round| in_task(this.clone().first_try(round));
@@ -89,10 +88,10 @@ impl DeviceDecoder {
     }
 
     /// Gathers the row groups of `files` into rounds.
-    pub fn rounds<T: Clone + Send + 'static>(
+    pub fn rounds<T: Clone + Send + 'static, F: Format>(
         &self,
-        files: BoxStream<'static, Result<(T, ParquetSelection)>>,
-    ) -> BoxStream<'static, Result<Tagged<T>>> {
+        files: BoxStream<'static, Result<(T, Selection<F>)>>,
+    ) -> BoxStream<'static, Result<Tagged<T, F>>> {
         let mut gathering = Gathering::new(self.most_bytes / 4, self.most_files);
         let ends = files.map_ok(Some).chain(stream::iter([Ok(None)]));
         let rounds = ends.map_ok(move |file| match file {
@@ -105,19 +104,22 @@ impl DeviceDecoder {
             .boxed()
     }
 
-    async fn first_try<T: Clone + Send + 'static>(self, round: Tagged<T>) -> Result<Outcome<T>> {
+    async fn first_try<T: Clone + Send + 'static, F: Format>(
+        self,
+        round: Tagged<T, F>,
+    ) -> Result<Outcome<T, F>> {
         let selections = round
             .iter()
             .map(|(_, selection)| selection.clone())
             .collect_vec();
-        let opened = match try_join_all(selections.into_iter().map(OpenSelection::open)).await {
+        let opened = match try_join_all(selections.into_iter().map(F::open)).await {
             Err(error) if is_for_host(&error) => return Ok(Outcome::ForHost(round)),
             opened => opened?,
         };
         let device = Arc::clone(&self.device);
         let turn = device.turn_at_link().await;
         let job = move |stream: &Stream| {
-            let located = match OpenSelection::locate(stream, opened) {
+            let located = match F::locate(stream, opened) {
                 Err(error) if is_for_host(&error) => return Ok(Outcome::ForHost(round)),
                 located => located?,
             };
@@ -127,7 +129,7 @@ impl DeviceDecoder {
             let pieces = pieces.collect_vec();
             if let [(tag, piece)] = &pieces[..]
                 && let [group] = &piece.selection.row_groups[..]
-                && let parts @ 2.. = Size::of(&piece.selection, group)
+                && let parts @ 2.. = F::size(&piece.selection, group)
                     .decoded
                     .div_ceil(self.most_bytes)
             {
@@ -138,22 +140,22 @@ impl DeviceDecoder {
         device.run(job).await
     }
 
-    fn try_pieces<T: Clone>(
+    fn try_pieces<T: Clone, F: Format>(
         &self,
         stream: &Stream,
-        round: Vec<(T, Piece)>,
+        round: Vec<(T, Piece<F>)>,
         halvings: u32,
         turn: Turn,
-    ) -> Result<Outcome<T>> {
+    ) -> Result<Outcome<T, F>> {
         let pieces = round.iter().map(|(_, piece)| piece.clone()).collect();
-        let decoded = Fetched::fetch(stream, pieces).and_then(|fetched| {
-            drop(turn);
+        let decoded = F::fetch(stream, pieces).and_then(|fetched| {
             self.metrics.bytes_to_device.add(fetched.bytes());
             let batches = fetched.decode(stream, self.most_bytes.saturating_mul(2))?;
             self.metrics.pages_decoded_on_device.add(fetched.pages());
             Ok(batches)
         });
-        let selections = |round: Vec<(T, Piece)>| round.into_iter().map(|(t, p)| (t, p.selection));
+        let selections =
+            |round: Vec<(T, Piece<F>)>| round.into_iter().map(|(t, p)| (t, p.selection));
         match decoded {
             Ok(batches) => {
                 let both = izip!(selections(round), batches);
@@ -176,7 +178,11 @@ impl DeviceDecoder {
         }
     }
 
-    fn follow<T: Clone + Send + 'static>(&self, outcome: Outcome<T>, halvings: u32) -> Decoded<T> {
+    fn follow<T: Clone + Send + 'static, F: Format>(
+        &self,
+        outcome: Outcome<T, F>,
+        halvings: u32,
+    ) -> Decoded<T, F> {
         let this = self.clone();
         match outcome {
             Outcome::Decoded(batches) => stream::iter(batches).map(Ok).boxed(),
@@ -204,13 +210,14 @@ impl DeviceDecoder {
         }
     }
 
-    fn through_host<T: Clone + Send + 'static>(
+    fn through_host<T: Clone + Send + 'static, F: Format>(
         &self,
         tag: T,
-        rows: ParquetSelection,
-    ) -> Decoded<T> {
+        rows: Selection<F>,
+    ) -> Decoded<T, F> {
         let (device, metrics) = (Arc::clone(&self.device), self.metrics.clone());
-        let batches = decode_on_host(rows.clone(), HOST_BATCH_ROWS, metrics.pages_decoded_on_host);
+        let batches =
+            F::decode_on_host(rows.clone(), HOST_BATCH_ROWS, metrics.pages_decoded_on_host);
         let mut done = 0;
         let uploaded = batches.and_then(move |batch| {
             let (device, tag) = (Arc::clone(&device), tag.clone());
@@ -244,7 +251,7 @@ fn is_too_large(error: &DataFusionError) -> bool {
 }
 
 /// About `parts` rounds, each of an equal share of `piece`'s rows.
-fn cut<T: Clone>(tag: &T, piece: &Piece, parts: usize) -> Vec<Vec<(T, Piece)>> {
+fn cut<T: Clone, F: Format>(tag: &T, piece: &Piece<F>, parts: usize) -> Vec<Vec<(T, Piece<F>)>> {
     // Only a damaged footer claims a row group that needs more.
     const MOST_PARTS: usize = 1 << 12;
     let rows = piece.selection.num_rows();
@@ -263,14 +270,14 @@ fn cut<T: Clone>(tag: &T, piece: &Piece, parts: usize) -> Vec<Vec<(T, Piece)>> {
 }
 
 /// The round that is being put together.
-struct Gathering<T> {
-    round: Tagged<T>,
+struct Gathering<T, F: Format> {
+    round: Tagged<T, F>,
     size: Size,
     most_decoded: usize,
     most_files: usize,
 }
 
-impl<T: Clone> Gathering<T> {
+impl<T: Clone, F: Format> Gathering<T, F> {
     fn new(most_decoded: usize, most_files: usize) -> Self {
         Self {
             round: Vec::new(),
@@ -281,12 +288,12 @@ impl<T: Clone> Gathering<T> {
     }
 
     /// Returns the rounds that `selection` completes.
-    fn add(&mut self, tag: &T, selection: &ParquetSelection) -> Vec<Tagged<T>> {
+    fn add(&mut self, tag: &T, selection: &Selection<F>) -> Vec<Tagged<T, F>> {
         let mut complete = Vec::new();
         let mut is_in_round = false;
         let has_rows = |group: &&RowGroupSelection| selection.selected_rows(group) > 0;
         for group in selection.row_groups.iter().filter(has_rows) {
-            let size = Size::of(selection, group);
+            let size = F::size(selection, group);
             if size.decoded > self.most_decoded || self.is_full(is_in_round) {
                 complete.extend(self.take());
             }
@@ -311,7 +318,7 @@ impl<T: Clone> Gathering<T> {
             || (!same_file && self.round.len() >= self.most_files)
     }
 
-    fn take(&mut self) -> Option<Tagged<T>> {
+    fn take(&mut self) -> Option<Tagged<T, F>> {
         self.size = Size::default();
         Some(std::mem::take(&mut self.round)).filter(|round| !round.is_empty())
     }

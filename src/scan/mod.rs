@@ -13,6 +13,7 @@ mod on_device;
 mod on_host;
 mod open;
 mod output;
+mod parquet;
 mod verify;
 
 use std::sync::Arc;
@@ -36,14 +37,32 @@ use itertools::Itertools;
 pub use self::device::DeviceDecoder;
 use self::files::FileQueues;
 pub use self::metrics::ScanMetrics;
-use self::open::OpenFile;
+use self::open::{OpenFile, Prune};
 use crate::format::parquet::footer::{FooterLoads, Footers};
-use crate::format::parquet::selection::ParquetSelection;
 use crate::format::read::{catch_damage_async, in_file};
+use crate::format::selection::Selection;
 
-/// A planned scan of Parquet files, and what its partitions share.
+/// Calls a method of a [`PartitionScan`] that is generic over the format, for the scan's own.
+macro_rules! in_format {
+    ($partition:ident.$method:ident($($argument:expr),*)) => {
+        match $partition.scan.format {
+            super::FileFormat::Parquet => {
+                $partition.$method::<crate::format::parquet::Parquet>($($argument),*)
+            }
+        }
+    };
+}
+use in_format;
+
+#[derive(Clone, Copy)]
+enum FileFormat {
+    Parquet,
+}
+
+/// A planned scan of files, and what its partitions share.
 pub struct Scan {
     config: FileScanConfig,
+    format: FileFormat,
     options: ParquetOptions,
     projection: ProjectionExprs,
     schema: SchemaRef,
@@ -64,6 +83,7 @@ impl Scan {
             return None;
         }
         Some(Self {
+            format: FileFormat::Parquet,
             options: source.table_parquet_options().global.clone(),
             projection: source.projection()?.clone(),
             schema: config.projected_schema().ok()?,
@@ -154,11 +174,11 @@ enum Decoder {
     Device,
 }
 
-type Selections = BoxStream<'static, Result<(Arc<OpenFile>, ParquetSelection)>>;
+type Selections<F> = BoxStream<'static, Result<(Arc<OpenFile>, Selection<F>)>>;
 
 impl PartitionScan {
     /// What survives pruning in each of the partition's files, in order, up to the limit.
-    fn selections(self: &Arc<Self>, decoder: Decoder) -> Selections {
+    fn selections<F: Prune>(self: &Arc<Self>, decoder: Decoder) -> Selections<F> {
         let limit = self.scan.decode_limit();
         // The host decodes one file at a time, and leaves the rest for idle partitions to take.
         let ahead = match (decoder, self.scan.config.limit) {
@@ -170,15 +190,15 @@ impl PartitionScan {
         };
         let this = Arc::clone(self);
         let opened = stream::iter(self.files(decoder))
-            .map(move |file| Arc::clone(&this).open_or_blame(file, decoder))
+            .map(move |file| Arc::clone(&this).open_or_blame::<F>(file, decoder))
             .buffered(ahead)
             .try_filter_map(async |opened| Ok(opened))
             .boxed();
         let Some(limit) = limit else {
             return opened;
         };
-        let state = (opened, limit, self.footers.clone());
-        let limited = stream::try_unfold(state, async |(mut opened, wanted, footers)| {
+        let state = (opened, limit, Arc::clone(self));
+        let limited = stream::try_unfold(state, async |(mut opened, wanted, this)| {
             if wanted == 0 {
                 return Ok(None);
             }
@@ -186,10 +206,10 @@ impl PartitionScan {
                 return Ok(None);
             };
             selection = selection.slice(0, wanted);
-            let indexed = open::load_offset_index(&footers, &mut selection).await;
+            let indexed = F::find_pages(&this, &mut selection).await;
             indexed.map_err(|error| in_file(&selection.object, error))?;
             let wanted = wanted - selection.num_rows();
-            Ok(Some(((file, selection), (opened, wanted, footers))))
+            Ok(Some(((file, selection), (opened, wanted, this))))
         });
         limited.boxed()
     }
@@ -209,11 +229,11 @@ impl PartitionScan {
         Box::new(self.scan.queues.join(self.index, files, &self.context))
     }
 
-    async fn open_or_blame(
+    async fn open_or_blame<F: Prune>(
         self: Arc<Self>,
         file: PartitionedFile,
         decoder: Decoder,
-    ) -> Result<Option<(Arc<OpenFile>, ParquetSelection)>> {
+    ) -> Result<Option<(Arc<OpenFile>, Selection<F>)>> {
         let opened = catch_damage_async(self.open(&file, decoder)).await;
         opened.map_err(|error| in_file(&file.object_meta, error))
     }

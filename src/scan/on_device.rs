@@ -7,21 +7,25 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::device::{Decoded, DeviceDecoder};
-use super::open::OpenFile;
+use super::open::{OpenFile, Prune};
 use super::output::{HostBatches, take_rows};
 use super::verify::verify;
-use super::{Decoder, PartitionScan};
+use super::{Decoder, PartitionScan, in_format};
 use crate::array::DeviceBatch;
 use crate::device::Device;
-use crate::format::parquet::selection::ParquetSelection;
+use crate::format::selection::Selection;
 use crate::options::GpuOptions;
 
 impl PartitionScan {
     /// The partition's output, decoded on `device` and brought to the host.
     pub fn through_device(self: Arc<Self>, device: Arc<Device>) -> HostBatches {
+        in_format!(self.through_device_as(device))
+    }
+
+    fn through_device_as<F: Prune>(self: Arc<Self>, device: Arc<Device>) -> HostBatches {
         let limit = self.scan.config.limit;
         let batches = self
-            .decoded(device)
+            .decoded::<F>(device)
             .map_ok(move |(file, selection, batch)| {
                 file.output
                     .apply(&selection, self.download(&selection, batch))
@@ -34,8 +38,15 @@ impl PartitionScan {
         self: Arc<Self>,
         device: Arc<Device>,
     ) -> BoxStream<'static, Result<DeviceBatch>> {
+        in_format!(self.on_device_as(device))
+    }
+
+    fn on_device_as<F: Prune>(
+        self: Arc<Self>,
+        device: Arc<Device>,
+    ) -> BoxStream<'static, Result<DeviceBatch>> {
         let batches = self
-            .decoded(device)
+            .decoded::<F>(device)
             .map_ok(move |(file, selection, batch)| {
                 if let Some(columns) = file.output.as_columns() {
                     let batch = batch.project(&columns);
@@ -58,7 +69,7 @@ impl PartitionScan {
         batches.try_flatten().boxed()
     }
 
-    fn decoded(self: &Arc<Self>, device: Arc<Device>) -> Decoded<Arc<OpenFile>> {
+    fn decoded<F: Prune>(self: &Arc<Self>, device: Arc<Device>) -> Decoded<Arc<OpenFile>, F> {
         let files = self.selections(Decoder::Device);
         let partitions = self.scan.config.file_groups.len();
         let decoded = DeviceDecoder::new(device, partitions, self.metrics.clone()).decode(files);
@@ -73,7 +84,7 @@ impl PartitionScan {
         verified.boxed()
     }
 
-    fn download(&self, selection: &ParquetSelection, batch: DeviceBatch) -> HostBatches {
+    fn download(&self, selection: &Selection<impl Prune>, batch: DeviceBatch) -> HostBatches {
         // DataFusion's batches end with their row group, and writers make those small for huge rows.
         let groups = selection
             .row_groups

@@ -5,27 +5,74 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::pruning::PrunableStatistics;
-use datafusion::common::stats::Precision;
-use datafusion::common::{Result, ScalarValue, Statistics};
+use datafusion::common::{Result, ScalarValue};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::physical_expr::expressions::DynamicFilterTracking;
 use datafusion::physical_expr::projection::ProjectionExprs;
-use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalExpr, PhysicalExprSimplifier};
 use datafusion::physical_expr_adapter::rewrite::rewrite_input_file_name_in_projection;
 use datafusion::physical_expr_adapter::{
     DefaultPhysicalExprAdapterFactory, replace_columns_with_literals,
 };
 use itertools::Itertools;
-use parquet::arrow::ProjectionMask;
 
 use super::output::Output;
 use super::{Decoder, PartitionScan};
-use crate::format::parquet::footer::{Footers, reader_metadata};
-use crate::format::parquet::leaves::leaves_read;
-use crate::format::parquet::selection::ParquetSelection;
-use crate::format::parquet::{prune, statistics};
+use crate::format::Format;
+use crate::format::selection::Selection;
 use crate::format::zones::ZonePruner;
+
+/// How one format's metadata narrows a file down to what a scan needs.
+pub(super) trait Prune: Format {
+    /// The rows that `file` asks for.
+    fn requested(
+        partition: &PartitionScan,
+        file: &PartitionedFile,
+    ) -> impl Future<Output = Result<Selection<Self>>> + Send;
+
+    /// All the file's columns, in the types in which they are decoded.
+    fn file_schema(metadata: &Self::Metadata) -> &SchemaRef;
+
+    /// Keeps the leaf columns that `exprs` read.
+    fn select_leaves(
+        selection: &mut Selection<Self>,
+        exprs: &[Arc<dyn PhysicalExpr>],
+        decoder: Decoder,
+    ) -> Result<()>;
+
+    /// Drops rows that cannot match `predicate`.
+    fn prune(
+        partition: &PartitionScan,
+        selection: &mut Selection<Self>,
+        predicate: &Arc<dyn PhysicalExpr>,
+    ) -> impl Future<Output = Result<()>> + Send;
+
+    /// Drops more, without a read, by what `predicate`'s dynamic filters have since learnt.
+    fn prune_again(
+        partition: &PartitionScan,
+        selection: &mut Selection<Self>,
+        predicate: &Arc<dyn PhysicalExpr>,
+    );
+
+    /// Under a top-k, orders row groups so that its filter soon prunes the rest.
+    fn put_most_promising_first(
+        _: &PartitionScan,
+        _: &mut Selection<Self>,
+        _predicate: &Arc<dyn PhysicalExpr>,
+    ) {
+    }
+
+    /// Loads where each page lies, if only some are wanted and the footer does not say.
+    fn find_pages(
+        _: &PartitionScan,
+        _: &mut Selection<Self>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Ok(()) }
+    }
+
+    /// How many pages of the selected columns and row groups hold no selected row.
+    fn skipped_pages(selection: &Selection<Self>) -> usize;
+}
 
 /// What is needed of a file once its selection is made.
 pub struct OpenFile {
@@ -55,45 +102,29 @@ impl Expressions {
 
 impl PartitionScan {
     /// `None` if no row of `file` is wanted.
-    pub(super) async fn open(
+    pub(super) async fn open<F: Prune>(
         &self,
         file: &PartitionedFile,
         decoder: Decoder,
-    ) -> Result<Option<(Arc<OpenFile>, ParquetSelection)>> {
+    ) -> Result<Option<(Arc<OpenFile>, Selection<F>)>> {
         let expressions = self.with_path_values(file)?;
         if !self.file_may_match(file, &expressions) {
             self.metrics.files_pruned.add(1);
             return Ok(None);
         }
 
-        let (config, options) = (&self.scan.config, &self.scan.options);
-        let footer = self.footers.footer(&file.object_meta).await?;
-        let declared = file.arrow_schema.clone();
-        let metadata = reader_metadata(footer, declared, config.file_schema(), options)?;
-        let row_groups = prune::requested_rows(file, metadata.metadata())?;
-        if row_groups.is_empty() {
+        let mut selection = F::requested(self, file).await?;
+        if selection.row_groups.is_empty() {
             return Ok(None);
         }
         let Expressions {
             projection,
             predicate,
-        } = self.adapt(expressions, metadata.schema())?;
+        } = self.adapt(expressions, F::file_schema(&selection.metadata))?;
 
-        let filter = predicate.clone().filter(|_| options.pushdown_filters);
-        let read = projection.iter().map(|output| &output.expr).chain(&filter);
-        let mut leaves = leaves_read(read, metadata.schema().fields())?;
-        if leaves.is_empty() && decoder == Decoder::Device {
-            // The device counts rows by decoding them.
-            let chunks = metadata.metadata().row_group(row_groups[0].index).columns();
-            leaves.extend(chunks.iter().position_min_by_key(|c| c.uncompressed_size()));
-        }
-        let mut selection = ParquetSelection {
-            store: Arc::clone(self.footers.store()),
-            object: file.object_meta.clone(),
-            leaves: ProjectionMask::leaves(metadata.parquet_schema(), leaves),
-            metadata,
-            row_groups,
-        };
+        let filter = (predicate.clone()).filter(|_| self.scan.options.pushdown_filters);
+        let read = projection.expr_iter().chain(filter.clone()).collect_vec();
+        F::select_leaves(&mut selection, &read, decoder)?;
 
         let changing_predicate = predicate.clone().filter(|predicate| {
             DynamicFilterTracking::classify(predicate)
@@ -101,18 +132,18 @@ impl PartitionScan {
                 .is_some()
         });
         if let Some(predicate) = &predicate {
-            self.prune(&mut selection, predicate).await?;
+            let before = selection.row_groups.len();
+            F::prune(self, &mut selection, predicate).await?;
+            (self.metrics.row_groups_pruned).add(before - selection.row_groups.len());
         }
         if selection.row_groups.is_empty() {
             return Ok(None);
         }
         if let Some(predicate) = &changing_predicate {
-            self.put_most_promising_first(&mut selection, predicate);
+            F::put_most_promising_first(self, &mut selection, predicate);
         }
-        load_offset_index(&self.footers, &mut selection).await?;
-        self.metrics
-            .pages_pruned
-            .add(prune::skipped_pages(&selection));
+        F::find_pages(self, &mut selection).await?;
+        self.metrics.pages_pruned.add(F::skipped_pages(&selection));
 
         let decoded = self.with_virtual_columns(&selection.schema());
         let output = Output::try_new(projection, filter, decoded, Arc::clone(&self.scan.schema))?;
@@ -187,89 +218,11 @@ impl PartitionScan {
         Arc::new(Schema::new(fields.collect_vec()))
     }
 
-    fn pruner(&self, predicate: &Arc<dyn PhysicalExpr>, schema: &SchemaRef) -> Option<ZonePruner> {
+    pub(super) fn pruner(
+        &self,
+        predicate: &Arc<dyn PhysicalExpr>,
+        schema: &SchemaRef,
+    ) -> Option<ZonePruner> {
         ZonePruner::new(predicate, schema, self.scan.options.max_in_list_size)
     }
-
-    /// Each step reads more metadata than the one before, and only for what that left.
-    async fn prune(
-        &self,
-        selection: &mut ParquetSelection,
-        predicate: &Arc<dyn PhysicalExpr>,
-    ) -> Result<()> {
-        let Some(pruner) = self.pruner(predicate, selection.metadata.schema()) else {
-            return Ok(());
-        };
-        let options = &self.scan.options;
-        let before = selection.row_groups.len();
-        if options.pruning {
-            prune::by_statistics(selection, &pruner);
-        }
-        if options.bloom_filter_on_read {
-            prune::by_bloom_filters(selection, &pruner).await;
-        }
-        if options.enable_page_index && prune::has_page_statistics(selection, &pruner) {
-            load_page_index(&self.footers, selection).await?;
-            prune::by_page_index(selection, &pruner);
-        }
-        (self.metrics.row_groups_pruned).add(before - selection.row_groups.len());
-        Ok(())
-    }
-
-    /// Prunes row groups again, by what `predicate`'s dynamic filters have since learnt.
-    pub(super) fn prune_again(
-        &self,
-        selection: &mut ParquetSelection,
-        predicate: &Arc<dyn PhysicalExpr>,
-    ) {
-        let pruner = self.pruner(predicate, selection.metadata.schema());
-        if let Some(pruner) = pruner.filter(|_| self.scan.options.pruning) {
-            let before = selection.row_groups.len();
-            prune::by_statistics(selection, &pruner);
-            (self.metrics.row_groups_pruned).add(before - selection.row_groups.len());
-        }
-    }
-
-    /// Under a top-k, orders row groups so that its filter soon prunes the rest. The source keeps
-    /// the wanted order to itself but will sort files by it, so row groups pose as files.
-    fn put_most_promising_first(
-        &self,
-        selection: &mut ParquetSelection,
-        predicate: &Arc<dyn PhysicalExpr>,
-    ) {
-        let source = &self.scan.config.file_source;
-        let schema = source.table_schema().table_schema();
-        let groups = selection.row_groups.iter().map(|g| g.index).collect_vec();
-        let mut zones = vec![Statistics::new_unknown(schema); groups.len()];
-        for column in collect_columns(predicate) {
-            let least = statistics::least_values(&selection.metadata, column.name(), &groups);
-            if let (Ok(index), Some(least)) = (schema.index_of(column.name()), least) {
-                for (zone, value) in zones.iter_mut().zip(least) {
-                    zone.column_statistics[index].min_value = Precision::Inexact(value);
-                }
-            }
-        }
-        let posing = selection.row_groups.iter().zip(zones).map(|(group, zone)| {
-            let file = PartitionedFile::new("", 0).with_statistics(Arc::new(zone));
-            file.with_extension(group.clone())
-        });
-        let sorted = source.reorder_files(posing.collect());
-        let sorted = sorted.iter().filter_map(|file| file.extension().cloned());
-        selection.row_groups = sorted.collect();
-    }
-}
-
-/// Loads where each page lies, if only some of a row group's are wanted.
-pub async fn load_offset_index(footers: &Footers, selection: &mut ParquetSelection) -> Result<()> {
-    let is_partial = selection.row_groups.iter().any(|g| g.rows.is_some());
-    if is_partial && selection.leaf_indices().next().is_some() {
-        load_page_index(footers, selection).await?;
-    }
-    Ok(())
-}
-
-async fn load_page_index(footers: &Footers, selection: &mut ParquetSelection) -> Result<()> {
-    let metadata = selection.metadata.clone();
-    selection.metadata = footers.with_page_index(&selection.object, metadata).await?;
-    Ok(())
 }

@@ -14,7 +14,8 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
-use crate::format::parquet::selection::ParquetSelection;
+use crate::format::Format;
+use crate::format::selection::Selection;
 
 /// Batches in host memory.
 pub type HostBatches = BoxStream<'static, Result<RecordBatch>>;
@@ -49,7 +50,7 @@ impl Output {
     }
 
     /// The output for `decoded`, which are the rows of `selection`.
-    pub fn apply(&self, selection: &ParquetSelection, decoded: HostBatches) -> HostBatches {
+    pub fn apply(&self, selection: &Selection<impl Format>, decoded: HostBatches) -> HostBatches {
         let this = self.clone();
         let is_numbered = self.input.fields().len() > selection.schema().fields().len();
         let mut numbers = is_numbered.then(|| selection.row_numbers());

@@ -8,19 +8,19 @@ use datafusion::physical_plan::metrics::Count;
 use futures::TryStreamExt;
 
 use crate::array::DeviceBatch;
-use crate::format::parquet::host::decode_on_host;
-use crate::format::parquet::selection::ParquetSelection;
+use crate::format::Format;
+use crate::format::selection::Selection;
 
 /// The most characters of a value that an error shows.
 const SHOWN_CHARACTERS: usize = 200;
 
 /// Fails unless `batch` is what the CPU reader, reading the file anew, makes of `selection`.
-pub async fn verify(
-    selection: &ParquetSelection,
+pub async fn verify<F: Format>(
+    selection: &Selection<F>,
     batch: &DeviceBatch,
     batch_size: usize,
 ) -> Result<()> {
-    let host = decode_on_host(selection.clone(), batch_size, Count::new()).try_collect();
+    let host = F::decode_on_host(selection.clone(), batch_size, Count::new()).try_collect();
     let device = batch.clone().download(batch_size).try_collect();
     let (host, device): (Vec<_>, Vec<_>) = futures::try_join!(host, device)?;
 

@@ -15,3 +15,68 @@ mod reader;
 pub mod selection;
 pub mod statistics;
 mod zones;
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Schema, SchemaRef};
+use datafusion::common::Result;
+use datafusion::physical_plan::metrics::Count;
+use futures::stream::BoxStream;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::ArrowReaderMetadata;
+
+use self::decode::{Fetched, LocatedSelection, OpenSelection, Piece};
+use self::selection::{ParquetSelection, RowGroupSelection};
+use super::{Format, Size};
+use crate::device::Stream;
+
+/// The Parquet [`Format`].
+#[derive(Clone)]
+pub struct Parquet;
+
+impl Format for Parquet {
+    type Metadata = ArrowReaderMetadata;
+    type Leaves = ProjectionMask;
+    type Opened = OpenSelection;
+    type Located = LocatedSelection;
+    type Fetched = Fetched;
+
+    fn row_group_count(metadata: &ArrowReaderMetadata) -> usize {
+        metadata.metadata().num_row_groups()
+    }
+
+    fn stored_rows(metadata: &ArrowReaderMetadata, group: usize) -> usize {
+        metadata.metadata().row_group(group).num_rows() as usize
+    }
+
+    fn schema(selection: &ParquetSelection) -> SchemaRef {
+        let fields = selection.metadata.schema().fields();
+        let fields = fields.filter_leaves(|leaf, _| selection.leaves.leaf_included(leaf));
+        Arc::new(Schema::new(fields))
+    }
+
+    fn size(selection: &ParquetSelection, group: &RowGroupSelection) -> Size {
+        decode::size(selection, group)
+    }
+
+    fn decode_on_host(
+        selection: ParquetSelection,
+        batch_size: usize,
+        pages: Count,
+    ) -> BoxStream<'static, Result<RecordBatch>> {
+        host::decode_on_host(selection, batch_size, pages)
+    }
+
+    async fn open(selection: ParquetSelection) -> Result<OpenSelection> {
+        OpenSelection::open(selection).await
+    }
+
+    fn locate(stream: &Stream, opened: Vec<OpenSelection>) -> Result<Vec<Arc<LocatedSelection>>> {
+        OpenSelection::locate(stream, opened)
+    }
+
+    fn fetch(stream: &Stream, pieces: Vec<Piece>) -> Result<Fetched> {
+        Fetched::fetch(stream, pieces)
+    }
+}

@@ -19,8 +19,8 @@ use parquet::file::page_index::column_index::ColumnIndexMetaData;
 
 use super::reader::FileReader;
 use super::selection::{ParquetSelection, RowGroupSelection};
-use super::zones::{ColumnStatistics, Zones};
-use crate::format::zones::{ZonePruner, value_type};
+use super::zones::ColumnStatistics;
+use crate::format::zones::{ZonePruner, Zones, value_type};
 
 /// How many row groups' bloom filters are fetched at once.
 const BLOOM_FILTER_CONCURRENCY: usize = 16;

@@ -1,37 +1,17 @@
-//! The rows and columns of one file that are to be decoded.
+//! The rows and columns of one Parquet file that are to be decoded.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::datatypes::{Schema, SchemaRef};
 use object_store::{ObjectMeta, ObjectStore};
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, RowSelection, RowSelector};
+use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 
-/// What survives pruning in one file, or in one partition's byte range of it.
-#[derive(Clone)]
-pub struct ParquetSelection {
-    /// Where the file is.
-    pub store: Arc<dyn ObjectStore>,
-    /// The version of the file that `metadata` describes.
-    pub object: ObjectMeta,
-    /// The footer, and the Arrow schema with every coercion applied. The offset index is loaded
-    /// whenever a row group is selected in part and the file has one.
-    pub metadata: ArrowReaderMetadata,
-    /// The leaf columns to decode.
-    pub leaves: ProjectionMask,
-    /// In output order.
-    pub row_groups: Vec<RowGroupSelection>,
-}
+use super::Parquet;
+pub use crate::format::selection::RowGroupSelection;
+use crate::format::selection::Selection;
 
-/// The rows of one row group that are to be decoded.
-#[derive(Debug, Clone, PartialEq)]
-pub struct RowGroupSelection {
-    /// The row group's place in the file.
-    pub index: usize,
-    /// `None` for every row.
-    pub rows: Option<RowSelection>,
-}
+/// Its offset index is loaded whenever a row group is selected in part and the file has one.
+pub type ParquetSelection = Selection<Parquet>;
 
 impl ParquetSelection {
     /// Every row and column of a file.
@@ -53,97 +33,9 @@ impl ParquetSelection {
         }
     }
 
-    /// The schema of the decoded batches: the file's, cut down to the selected leaves.
-    pub fn schema(&self) -> SchemaRef {
-        let fields = self.metadata.schema().fields();
-        let fields = fields.filter_leaves(|leaf, _| self.leaves.leaf_included(leaf));
-        Arc::new(Schema::new(fields))
-    }
-
     /// The selected leaf columns, in file order.
     pub fn leaf_indices(&self) -> impl Iterator<Item = usize> {
         let leaves = 0..self.metadata.parquet_schema().num_columns();
         leaves.filter(|&leaf| self.leaves.leaf_included(leaf))
-    }
-
-    /// How many rows are selected.
-    pub fn num_rows(&self) -> usize {
-        let groups = self.row_groups.iter();
-        groups.map(|group| self.selected_rows(group)).sum()
-    }
-
-    /// The same columns of other rows.
-    pub fn with_row_groups(&self, row_groups: Vec<RowGroupSelection>) -> Self {
-        Self {
-            store: Arc::clone(&self.store),
-            object: self.object.clone(),
-            metadata: self.metadata.clone(),
-            leaves: self.leaves.clone(),
-            row_groups,
-        }
-    }
-
-    /// At most `len` of the selected rows, after the first `offset`.
-    pub fn slice(&self, mut offset: usize, mut len: usize) -> Self {
-        let mut kept = Vec::new();
-        for group in &self.row_groups {
-            let selected = self.selected_rows(group);
-            let skipped = offset.min(selected);
-            let taken = len.min(selected - skipped);
-            (offset, len) = (offset - skipped, len - taken);
-            if taken == 0 {
-                continue;
-            }
-            let part = std::iter::once(skipped..skipped + taken);
-            let part = RowSelection::from_consecutive_ranges(part, selected);
-            let rows = match &group.rows {
-                rows if taken == selected => rows.clone(),
-                Some(rows) => Some(rows.and_then(&part)),
-                None => Some(part),
-            };
-            kept.push(RowGroupSelection {
-                index: group.index,
-                rows,
-            });
-        }
-        self.with_row_groups(kept)
-    }
-
-    /// The selected rows in output order, numbered from the file's first.
-    pub fn row_numbers(&self) -> impl Iterator<Item = usize> + Send + use<> {
-        let mut starts = vec![0];
-        for index in 0..self.metadata.metadata().num_row_groups() {
-            starts.push(starts[index] + self.stored_rows(index));
-        }
-        let runs = self.row_groups.iter().flat_map(|group| {
-            let start = starts[group.index];
-            let ranges = self.row_ranges(group).into_iter();
-            ranges.map(move |rows| start + rows.start..start + rows.end)
-        });
-        runs.collect::<Vec<_>>().into_iter().flatten()
-    }
-
-    /// The selected rows of `group`, numbered from its first.
-    pub fn row_ranges(&self, group: &RowGroupSelection) -> Vec<Range<usize>> {
-        let all = [RowSelector::select(self.stored_rows(group.index))];
-        let selectors = group.rows.iter().flat_map(RowSelection::iter);
-        let mut end = 0;
-        let ranges = selectors
-            .chain(all.iter().filter(|_| group.rows.is_none()))
-            .map(|selector| {
-                end += selector.row_count;
-                (!selector.skip).then_some(end - selector.row_count..end)
-            });
-        ranges.flatten().collect()
-    }
-
-    /// How many rows of `group` are selected.
-    pub fn selected_rows(&self, group: &RowGroupSelection) -> usize {
-        let rows = group.rows.as_ref();
-        rows.map_or_else(|| self.stored_rows(group.index), RowSelection::row_count)
-    }
-
-    fn stored_rows(&self, index: usize) -> usize {
-        self.metadata.metadata().row_group(index).num_rows() as usize
     }
 }

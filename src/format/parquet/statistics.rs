@@ -14,8 +14,8 @@ use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use itertools::Itertools;
 use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 
-use super::zones::{ColumnStatistics, ColumnZones};
-use crate::format::zones::value_type;
+use super::zones::ColumnStatistics;
+use crate::format::zones::{ColumnZones, value_type};
 
 /// The statistics of the columns of `table_schema` in one file. All that is exact is proven, but
 /// for float bounds, which leave NaN out.

@@ -1,16 +1,14 @@
 //! Row group and page statistics, less those that prove nothing.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, BooleanArray, UInt64Array};
+use arrow::array::BooleanArray;
 use arrow::compute::nullif;
-use datafusion::common::pruning::PruningStatistics;
-use datafusion::common::{Column, Result, ScalarValue};
+use datafusion::common::Result;
 use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::basic::{ColumnOrder, ConvertedType, SortOrder, Type};
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
+
+use crate::format::zones::ColumnZones;
 
 /// The statistics of one top-level column that is not nested.
 pub struct ColumnStatistics<'a> {
@@ -99,44 +97,5 @@ impl<'a> ColumnStatistics<'a> {
             ColumnOrder::TYPE_DEFINED_ORDER(_) if !legacy => true,
             _ => column.physical_type() == Type::BOOLEAN || order == SortOrder::SIGNED && !is_bytes,
         }
-    }
-}
-
-/// One column's statistics in each of some zones. What is not known is null or `None`.
-pub struct ColumnZones {
-    pub min: Option<ArrayRef>,
-    pub max: Option<ArrayRef>,
-    pub nulls: UInt64Array,
-}
-
-/// The statistics of some row groups or pages.
-pub struct Zones<'a> {
-    pub rows: UInt64Array,
-    pub columns: HashMap<&'a str, ColumnZones>,
-}
-
-impl PruningStatistics for Zones<'_> {
-    fn min_values(&self, column: &Column) -> Option<ArrayRef> {
-        self.columns.get(column.name())?.min.clone()
-    }
-
-    fn max_values(&self, column: &Column) -> Option<ArrayRef> {
-        self.columns.get(column.name())?.max.clone()
-    }
-
-    fn num_containers(&self) -> usize {
-        self.rows.len()
-    }
-
-    fn null_counts(&self, column: &Column) -> Option<ArrayRef> {
-        Some(Arc::new(self.columns.get(column.name())?.nulls.clone()))
-    }
-
-    fn row_counts(&self) -> Option<ArrayRef> {
-        Some(Arc::new(self.rows.clone()))
-    }
-
-    fn contained(&self, _: &Column, _: &HashSet<ScalarValue>) -> Option<BooleanArray> {
-        None
     }
 }

@@ -11,19 +11,15 @@ use parquet::basic::Compression;
 use super::header::PageKind;
 use super::locate::{Chunk, LocatedSelection, PageRows, StoredPage, overlaps};
 use super::on_host;
+use crate::array::DeviceBatch;
 use crate::compute::codec::Codec;
 use crate::device::{Arena, DeviceBuffer, Stream};
-use crate::format::parquet::selection::ParquetSelection;
+use crate::format::OnDevice;
+use crate::format::parquet::Parquet;
 use crate::format::read::in_file;
 
 /// The rows of one output batch.
-#[derive(Clone)]
-pub struct Piece {
-    /// Where its pages are.
-    pub located: Arc<LocatedSelection>,
-    /// All that was located, or a part of it.
-    pub selection: ParquetSelection,
-}
+pub type Piece = crate::format::Piece<Parquet>;
 
 /// The pages of some pieces, in device memory.
 pub struct Fetched {
@@ -130,18 +126,22 @@ impl Fetched {
             leaves,
         })
     }
+}
 
-    /// The bytes that crossed the link.
-    pub fn bytes(&self) -> usize {
+impl OnDevice for Fetched {
+    fn bytes(&self) -> usize {
         self.input.len()
     }
 
-    /// The number of data pages.
-    pub fn pages(&self) -> usize {
+    fn pages(&self) -> usize {
         let pages = self.leaves.iter().flatten().flat_map(|chunk| &chunk.pages);
         pages
             .filter(|page| page.stored.header.kind != PageKind::Dictionary)
             .count()
+    }
+
+    fn decode(&self, stream: &Stream, most_bytes: usize) -> Result<Vec<DeviceBatch>> {
+        Fetched::decode(self, stream, most_bytes)
     }
 }
 

@@ -6,9 +6,6 @@
 //! device                └─► decompress ─► open ─► count ─► scan    └─► expand, build parents
 //!                                          └─► find strings, undo deltas ──┘
 //! ```
-//!
-//! An error of `NotImplemented` means that the host can still decode the rows, and one of
-//! `ResourcesExhausted` that fewer rows may fit.
 
 mod columns;
 mod fetch;
@@ -24,4 +21,4 @@ mod tables;
 pub use fetch::{Fetched, Piece};
 pub use locate::{LocatedSelection, OpenSelection};
 pub(crate) use passes::{DELTA, EXPAND, LEVELS, OPEN, TEXT};
-pub use size::Size;
+pub use size::size;

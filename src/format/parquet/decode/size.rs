@@ -1,41 +1,22 @@
 //! What rows will cost the device, judged from the footer.
 
-use std::ops::AddAssign;
-
 use parquet::basic::{Compression, Encoding, Type as Physical};
 use parquet::file::metadata::ColumnChunkMetaData;
 
 use crate::array::VIEW_BYTES;
+use crate::format::Size;
 use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
 
-/// An estimate, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Size {
-    /// What crosses the link.
-    pub stored: usize,
-    /// The device memory that decoding takes, with its result.
-    pub decoded: usize,
-}
-
-impl Size {
-    /// The size of the selected columns and rows of `group`.
-    pub fn of(selection: &ParquetSelection, group: &RowGroupSelection) -> Self {
-        let metadata = selection.metadata.metadata().row_group(group.index);
-        let chunks = || selection.leaf_indices().map(|leaf| metadata.column(leaf));
-        let share = selection.selected_rows(group) as f64 / metadata.num_rows().max(1) as f64;
-        let stored: f64 = chunks().map(|chunk| chunk.compressed_size() as f64).sum();
-        let decoded: f64 = chunks().map(decoded_bytes).sum();
-        Self {
-            stored: (stored * share) as usize,
-            decoded: ((stored + decoded) * share) as usize,
-        }
-    }
-}
-
-impl AddAssign for Size {
-    fn add_assign(&mut self, other: Self) {
-        self.stored = self.stored.saturating_add(other.stored);
-        self.decoded = self.decoded.saturating_add(other.decoded);
+/// The size of the selected columns and rows of `group`.
+pub fn size(selection: &ParquetSelection, group: &RowGroupSelection) -> Size {
+    let metadata = selection.metadata.metadata().row_group(group.index);
+    let chunks = || selection.leaf_indices().map(|leaf| metadata.column(leaf));
+    let share = selection.selected_rows(group) as f64 / metadata.num_rows().max(1) as f64;
+    let stored: f64 = chunks().map(|chunk| chunk.compressed_size() as f64).sum();
+    let decoded: f64 = chunks().map(decoded_bytes).sum();
+    Size {
+        stored: (stored * share) as usize,
+        decoded: ((stored + decoded) * share) as usize,
     }
 }
 

@@ -1,0 +1,142 @@
+//! Narrows a Parquet file down to what a scan needs.
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use datafusion::common::stats::Precision;
+use datafusion::common::{Result, Statistics};
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::utils::collect_columns;
+use itertools::Itertools;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::ArrowReaderMetadata;
+
+use super::open::Prune;
+use super::{Decoder, PartitionScan};
+use crate::format::parquet::footer::{Footers, reader_metadata};
+use crate::format::parquet::leaves::leaves_read;
+use crate::format::parquet::selection::ParquetSelection;
+use crate::format::parquet::{Parquet, prune, statistics};
+
+impl Prune for Parquet {
+    async fn requested(
+        partition: &PartitionScan,
+        file: &PartitionedFile,
+    ) -> Result<ParquetSelection> {
+        let (config, options) = (&partition.scan.config, &partition.scan.options);
+        let footer = partition.footers.footer(&file.object_meta).await?;
+        let declared = file.arrow_schema.clone();
+        let metadata = reader_metadata(footer, declared, config.file_schema(), options)?;
+        Ok(ParquetSelection {
+            store: Arc::clone(partition.footers.store()),
+            object: file.object_meta.clone(),
+            leaves: ProjectionMask::all(),
+            row_groups: prune::requested_rows(file, metadata.metadata())?,
+            metadata,
+        })
+    }
+
+    fn file_schema(metadata: &ArrowReaderMetadata) -> &SchemaRef {
+        metadata.schema()
+    }
+
+    fn select_leaves(
+        selection: &mut ParquetSelection,
+        exprs: &[Arc<dyn PhysicalExpr>],
+        decoder: Decoder,
+    ) -> Result<()> {
+        let metadata = &selection.metadata;
+        let mut leaves = leaves_read(exprs, metadata.schema().fields())?;
+        if leaves.is_empty() && decoder == Decoder::Device {
+            // The device counts rows by decoding them.
+            let group = metadata.metadata().row_group(selection.row_groups[0].index);
+            let chunks = group.columns().iter();
+            leaves.extend(chunks.position_min_by_key(|c| c.uncompressed_size()));
+        }
+        selection.leaves = ProjectionMask::leaves(metadata.parquet_schema(), leaves);
+        Ok(())
+    }
+
+    /// Each step reads more metadata than the one before, and only for what that left.
+    async fn prune(
+        partition: &PartitionScan,
+        selection: &mut ParquetSelection,
+        predicate: &Arc<dyn PhysicalExpr>,
+    ) -> Result<()> {
+        let Some(pruner) = partition.pruner(predicate, selection.metadata.schema()) else {
+            return Ok(());
+        };
+        let options = &partition.scan.options;
+        if options.pruning {
+            prune::by_statistics(selection, &pruner);
+        }
+        if options.bloom_filter_on_read {
+            prune::by_bloom_filters(selection, &pruner).await;
+        }
+        if options.enable_page_index && prune::has_page_statistics(selection, &pruner) {
+            load_page_index(&partition.footers, selection).await?;
+            prune::by_page_index(selection, &pruner);
+        }
+        Ok(())
+    }
+
+    fn prune_again(
+        partition: &PartitionScan,
+        selection: &mut ParquetSelection,
+        predicate: &Arc<dyn PhysicalExpr>,
+    ) {
+        let pruner = partition.pruner(predicate, selection.metadata.schema());
+        if let Some(pruner) = pruner.filter(|_| partition.scan.options.pruning) {
+            let before = selection.row_groups.len();
+            prune::by_statistics(selection, &pruner);
+            (partition.metrics.row_groups_pruned).add(before - selection.row_groups.len());
+        }
+    }
+
+    /// The source keeps the wanted order to itself but will sort files by it, so row groups pose
+    /// as files.
+    fn put_most_promising_first(
+        partition: &PartitionScan,
+        selection: &mut ParquetSelection,
+        predicate: &Arc<dyn PhysicalExpr>,
+    ) {
+        let source = &partition.scan.config.file_source;
+        let schema = source.table_schema().table_schema();
+        let groups = selection.row_groups.iter().map(|g| g.index).collect_vec();
+        let mut zones = vec![Statistics::new_unknown(schema); groups.len()];
+        for column in collect_columns(predicate) {
+            let least = statistics::least_values(&selection.metadata, column.name(), &groups);
+            if let (Ok(index), Some(least)) = (schema.index_of(column.name()), least) {
+                for (zone, value) in zones.iter_mut().zip(least) {
+                    zone.column_statistics[index].min_value = Precision::Inexact(value);
+                }
+            }
+        }
+        let posing = selection.row_groups.iter().zip(zones).map(|(group, zone)| {
+            let file = PartitionedFile::new("", 0).with_statistics(Arc::new(zone));
+            file.with_extension(group.clone())
+        });
+        let sorted = source.reorder_files(posing.collect());
+        let sorted = sorted.iter().filter_map(|file| file.extension().cloned());
+        selection.row_groups = sorted.collect();
+    }
+
+    async fn find_pages(partition: &PartitionScan, selection: &mut ParquetSelection) -> Result<()> {
+        let is_partial = selection.row_groups.iter().any(|g| g.rows.is_some());
+        if is_partial && selection.leaf_indices().next().is_some() {
+            load_page_index(&partition.footers, selection).await?;
+        }
+        Ok(())
+    }
+
+    fn skipped_pages(selection: &ParquetSelection) -> usize {
+        prune::skipped_pages(selection)
+    }
+}
+
+async fn load_page_index(footers: &Footers, selection: &mut ParquetSelection) -> Result<()> {
+    let metadata = selection.metadata.clone();
+    selection.metadata = footers.with_page_index(&selection.object, metadata).await?;
+    Ok(())
+}
