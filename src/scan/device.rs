@@ -149,6 +149,7 @@ impl DeviceDecoder {
     ) -> Result<Outcome<T, F>> {
         let pieces = round.iter().map(|(_, piece)| piece.clone()).collect();
         let decoded = F::fetch(stream, pieces).and_then(|fetched| {
+            drop(turn);
             self.metrics.bytes_to_device.add(fetched.bytes());
             let batches = fetched.decode(stream, self.most_bytes.saturating_mul(2))?;
             self.metrics.pages_decoded_on_device.add(fetched.pages());
