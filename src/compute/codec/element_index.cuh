@@ -49,7 +49,7 @@ DEVICE void stage_rows(Rows& rows, const u8* input, u32 input_len, u32 start) {
 #pragma unroll 11
   for (u32 row = 0; row <= WARP; row++) {
     u32 at = start - ROW + row * ROW + lane() * 4;
-    rows[row][lane()] = at < input_len ? load_u32(input + at) : 0;
+    rows[row][lane()] = load_u32(input + min(at, input_len));
   }
   __syncwarp();
 }

@@ -66,7 +66,7 @@ DEVICE void plan_element_tile(const Elements& job) {
 
 template <class Format>
 DEVICE void execute_elements(const Elements& job) {
-  u32 page = job.batch.teams[blockIdx.x];
+  u32 page = job.batch.members[blockIdx.x].page;
   Format format(job, page);
   PageIndex index(job, page);
   execute_page(job.batch, job.tiles, [&](Executor& executor, TileChunks chunks, Extent extent) {

@@ -98,10 +98,10 @@ struct DeferredOutput {
   i32 begin, turn;
 
   DEVICE i32 load(const u8* literals, i32 source, i32 strip) const {
-    i32 at = source + strip;
-    if (source >= 0) return literals[at - TILE];
-    // A tile with a fault leaves its symbols arbitrary.
-    return begin + at < turn ? REFERENCE + begin + at : max(symbols[at], 0);
+    i32 at = source + strip, symbol = REFERENCE + begin + at;
+    if (source >= 0) symbol = global(literals)[at - i32(TILE)];
+    if (source < 0 && at >= turn - begin) symbol = global(symbols)[at];
+    return symbol;
   }
   DEVICE void store(i32 at, i32 symbol) const { symbols[at] = symbol; }
 };
@@ -141,6 +141,8 @@ struct Executor {
   u32 page;
   // The turn's first tile, and how many of the page's first tiles are known to be written.
   u32 turn, written;
+  // After a fault it writes nothing, since later tiles would read symbols that were never made.
+  bool has_failed;
 
   // Writes an extent of one tile. All threads call `mark(marks)`.
   template <class Mark>
@@ -154,7 +156,8 @@ struct Executor {
     __syncthreads();
     Marks marks = {sources, begin, size, begin};
     mark(marks);
-    if (any_in_block(marks.lowest < 0)) return fail(batch, page, Fault::BadOffset);
+    has_failed = any_in_block(marks.lowest < 0 || has_failed);
+    if (has_failed) return fail(batch, page, Fault::BadOffset);
     i32* symbols = symbols_of(batch, page);
     u8* output = global(batch.pages[page].output);
     // Through a shuffle, so that the compiler knows that the warp stays together.
@@ -186,11 +189,11 @@ struct Executor {
 template <class Plan, class TileWork>
 DEVICE void execute_page(const Batch& batch, const Plan* plans, TileWork tile_work) {
   __shared__ u32 next_turn;
-  u32 page = batch.teams[blockIdx.x];
+  u32 page = batch.members[blockIdx.x].page, turn_tiles = batch.members[blockIdx.x].turn_tiles;
   if (!batch.progress[page].has_work) return;
   u32 first_tile = batch.firsts[page].tile, output_len = batch.pages[page].output_len;
   u32 tiles = div_ceil(output_len, TILE);
-  u32 turn_tiles = symbols_of(batch, page) ? DEFERRED_TURN_TILES : batch.turn_tiles;
+
   Executor executor = {batch, page};
   for (;;) {
     if (threadIdx.x == 0) next_turn = atomicAdd(&batch.progress[page].turns, 1u);

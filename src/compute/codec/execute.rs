@@ -12,7 +12,7 @@ shared! {
     EXECUTE_TABLES = "execute_tables.cuh" includes "codec_tables.cuh";
     /// The bytes of output that a block resolves at once.
     const TILE: u32 = 8192;
-    const DEFERRED_TURN_TILES: u32 = 32;
+
     const PLAN_THREADS: u32 = 128;
     const COPY_THREADS: u32 = 256;
     const EXECUTE_THREADS: u32 = 256;
@@ -33,6 +33,13 @@ shared! {
         has_work: bool,
     }
 
+    /// What one block of the executor works on.
+    pub(super) struct Member {
+        page: u32,
+        /// The consecutive tiles that it takes at a time.
+        turn_tiles: u32,
+    }
+
     pub(super) struct TileCopy {
         from: Ptr<u8>,
         to: Ptr<u8>,
@@ -44,8 +51,7 @@ shared! {
         pages: Ptr<Compressed>,
         /// For each page, and once more for the end.
         firsts: Ptr<Firsts>,
-        /// For each block, the page that it works on.
-        teams: Ptr<u32>,
+        members: Ptr<Member>,
         progress: Ptr<Progress>,
         /// For each tile, whether its output is written. Starts as zero.
         is_done: Ptr<u32>,
@@ -55,8 +61,6 @@ shared! {
         error: Ptr<u64>,
         page_count: u32,
         tile_count: u32,
-        /// The consecutive tiles that a block takes at a time.
-        turn_tiles: u32,
     }
 }
 
@@ -83,19 +87,38 @@ pub(super) enum Reach {
     Page,
 }
 
-impl Reach {
-    fn turn_tiles(self) -> u32 {
-        match self {
-            Self::Span => (64 << 10) / TILE,
-            Self::Page => 1,
+/// The blocks that share a page.
+struct Team {
+    size: u32,
+    turn_tiles: u32,
+}
+
+impl Team {
+    /// A block's share of a page that is deferred or chained.
+    const SHARE_TILES: u32 = (256 << 10) / TILE;
+
+    fn independent(tiles: u32, turn_tiles: u32) -> Self {
+        Self {
+            size: tiles.div_ceil(turn_tiles),
+            turn_tiles,
         }
     }
 
-    fn team_size(self, tiles: u32) -> u32 {
-        match self {
-            Self::Span => tiles.div_ceil(self.turn_tiles()),
+    fn chained(tiles: u32) -> Self {
+        Self {
             // More would only wait, and keep other work off the card.
-            Self::Page => tiles.div_ceil(16).min(8),
+            size: tiles.div_ceil(Self::SHARE_TILES).min(6),
+            turn_tiles: 1,
+        }
+    }
+}
+
+impl Reach {
+    fn team(self, tiles: u32, is_deferred: bool) -> Team {
+        match self {
+            Self::Span => Team::independent(tiles, (64 << 10) / TILE),
+            Self::Page if tiles > Team::SHARE_TILES && !is_deferred => Team::chained(tiles),
+            Self::Page => Team::independent(tiles, Team::SHARE_TILES),
         }
     }
 
@@ -126,28 +149,31 @@ impl Execution {
             deferred_tile: 0,
         };
         // Large pages start first, so that the launch ends on small ones.
-        let mut by_size: [Vec<u32>; 4] = Default::default();
+        let mut by_size: [Vec<Member>; 4] = Default::default();
         for (index, page) in (0..).zip(pages) {
             let tiles = page.output_len.div_ceil(TILE);
             firsts.push(next);
             next.tile += tiles;
-            let mut team = reach.team_size(tiles);
-            if reach.would_defer(page) && next.deferred_tile + tiles <= MOST_DEFERRED / TILE {
-                next.deferred_tile += tiles;
-                team = tiles.div_ceil(DEFERRED_TURN_TILES);
-            }
+            let is_deferred =
+                reach.would_defer(page) && next.deferred_tile + tiles <= MOST_DEFERRED / TILE;
+            next.deferred_tile += if is_deferred { tiles } else { 0 };
+            let Team { size, turn_tiles } = reach.team(tiles, is_deferred);
+            let member = Member {
+                page: index,
+                turn_tiles,
+            };
             let class = [128, 32, 4].iter().filter(|&&least| tiles < least).count();
-            by_size[class].extend(repeat_n(index, team as usize));
+            by_size[class].extend(repeat_n(member, size as usize));
         }
         firsts.push(next);
-        let teams = by_size.concat();
+        let members = by_size.concat();
         let (tiles, deferred_tiles) = (next.tile as usize, next.deferred_tile as usize);
         let state = pages.len() * size_of::<Progress>() + tiles * size_of::<u32>();
         let progress: Ptr<Progress> = stream.ptr(&stream.alloc_zeroed(state)?);
         let batch = Batch {
             pages: stream.table(pages)?,
             firsts: stream.table(&firsts)?,
-            teams: stream.table(&teams)?,
+            members: stream.table(&members)?,
             progress,
             is_done: progress.offset(pages.len()).cast(),
             copies: scratch(stream, tiles)?,
@@ -155,11 +181,10 @@ impl Execution {
             error,
             page_count: pages.len() as u32,
             tile_count: next.tile,
-            turn_tiles: reach.turn_tiles(),
         };
         Ok(Self {
             batch,
-            blocks: teams.len(),
+            blocks: members.len(),
             deferred_tiles,
         })
     }

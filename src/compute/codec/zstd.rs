@@ -13,7 +13,8 @@ use crate::device::{Array, Grid, Module, Ptr, Stream, shared, source};
 shared! {
     TABLES = "zstd_tables.cuh" includes "execute_tables.cuh";
     const PAGE_THREADS: u32 = 32;
-    /// The blocks whose sequences one warp decodes, and those whose literals one does.
+    const DECODE_THREADS: u32 = 64;
+    /// The blocks whose sequences, and those whose literals, are decoded together.
     const SEQUENCE_BLOCKS: u32 = 16;
     const LITERAL_BLOCKS: u32 = 8;
     /// Blocks are queued by the logarithm of their length, so that a warp's end together.
@@ -147,11 +148,15 @@ pub(super) unsafe fn zstd(stream: &Stream, pages: &[Compressed], error: Ptr<u64>
     job.classes = stream.table(&places)?;
     job.sequence_jobs = sequence_jobs as u32;
     job.literal_jobs = (jobs - sequence_jobs) as u32;
-    let warps =
+    let groups =
         job.sequence_jobs.div_ceil(SEQUENCE_BLOCKS) + job.literal_jobs.div_ceil(LITERAL_BLOCKS);
 
     launch("list_blocks", each_page, job)?;
-    launch("decode_blocks", Grid::new(warps as usize, 32), job)?;
+    launch(
+        "decode_blocks",
+        Grid::new(groups as usize, DECODE_THREADS),
+        job,
+    )?;
     launch("link_blocks", each_page, job)?;
     // SAFETY: as for the launches above.
     unsafe { execution.launch(stream, &ZSTD_MODULE, job) }

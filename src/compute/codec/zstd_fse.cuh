@@ -21,7 +21,10 @@ class BackwardBits {
   // A lane's words are in one bank. The first three are repeated at the end.
   using Rings = u32[WORDS + 3][LANES];
 
-  DEVICE BackwardBits(Rings& rings, u32 lane) : ring(&rings[0][lane]) {}
+  // Where the next bit ends. A reader on another's ring needs only this.
+  i32 position;
+
+  DEVICE explicit BackwardBits(Rings& rings) : ring(&rings[0][lane() % LANES]) {}
 
   // Fails unless the stream ends in the marker that says where its bits do.
   DEVICE bool open(const u8* bytes, i32 len) {
@@ -35,9 +38,9 @@ class BackwardBits {
     return true;
   }
 
-  // Makes sure of the next `bits` bits, which are at most 700.
+  // Makes sure of the next `bits` bits, which are at most 800.
   DEVICE void refill(i32 bits) {
-    if (position <= (lowest + PIECES - 1) * PIECE_BITS) advance();
+    if (position < (lowest + PIECES - 1) * PIECE_BITS) advance();
 #pragma unroll 1
     while (position - bits < lowest * PIECE_BITS) advance();
   }
@@ -68,7 +71,7 @@ class BackwardBits {
  private:
   u32* ring;
   const uint4* pieces;
-  i32 start, position;
+  i32 start;
   // The lowest piece in the ring, and the one below it on its way from memory.
   i32 lowest;
   uint4 ahead;
@@ -83,6 +86,7 @@ class BackwardBits {
       ring[(WORDS + 2) * LANES] = ahead.z;
     }
     ahead = __ldg(pieces + max(lowest - 1, 0));
+    prefetch(pieces + max(lowest - 2 * PIECES, 0));
   }
 };
 
@@ -138,11 +142,11 @@ struct FseTable {
   u16* origin;
   u32 log;
 
+  DEVICE FseTable(u16* entries, u32 log) : origin(entries - (STRIDE << log)), log(log) {}
+
   // Uses up the distribution.
-  DEVICE void build(u16* entries, Distribution& distribution) {
-    log = distribution.log;
-    u32 size = 1 << log, step = size / 2 + size / 8 + 3, spread = size, state = 0;
-    origin = entries - size * STRIDE;
+  DEVICE static void build(u16* entries, Distribution& distribution) {
+    u32 size = 1 << distribution.log, step = size / 2 + size / 8 + 3, spread = size, state = 0;
     i16* counts = distribution.counts;
     for (u32 symbol = 0; symbol < distribution.symbols; symbol++) {
       if (counts[symbol] < 0) entries[--spread * STRIDE] = symbol;

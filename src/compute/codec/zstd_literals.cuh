@@ -38,8 +38,8 @@ struct Tree {
     if (!distribution.read(input, at, end, MOST_LOG, LONGEST_CODE + 1)) return false;
     if (!bits.open(input + at, end - at)) return false;
     u16 entries[1 << MOST_LOG];
-    FseTable<1> table;
-    table.build(entries, distribution);
+    FseTable<1>::build(entries, distribution);
+    FseTable<1> table(entries, distribution.log);
     bits.refill(2 * MOST_LOG);
     u32 state = bits.read(1, table.log), other = bits.read(1, table.log);
     do {
@@ -134,7 +134,7 @@ DEVICE bool decode_share(const Block& block, const u8* input, u32 at, u32 share,
 DEVICE void decode_literals(const Batch& batch, const Block* block, LiteralMemory& memory) {
   u32 share = lane() % STREAMS, log = 0, at = 0;
   u16* table = memory.tables[lane() / STREAMS];
-  LiteralBits bits(memory.rings, lane());
+  LiteralBits bits(memory.rings);
   const u8* input = block ? global(batch.pages[block->page].input) : nullptr;
   bool is_repeated = block && block->coding == LiteralCoding::Repeated;
   if (is_repeated) {

@@ -1,5 +1,7 @@
-// Decodes the sequences of Zstandard blocks into scratch, a lane for each block. Bound by the
-// latency of one step, which has no branch; the tables' shared memory limits how many run at once.
+// Decodes the sequences of Zstandard blocks into scratch. A block's states form one serial chain,
+// whose latency bounds this: its tables hold shared memory until it ends. So each block has a lane
+// in two warps. One follows the chain and does nothing else. The other keeps it supplied with bits
+// and, a group of steps behind, makes sequences of what it found.
 #pragma once
 #include "zstd_frames.cuh"
 #include "zstd_fse.cuh"
@@ -57,16 +59,46 @@ __constant__ const u8 EXTRA_BITS[2][Distribution::MOST_SYMBOLS] = {
 using SequenceBits = BackwardBits<SEQUENCE_BLOCKS>;
 using SequenceTable = FseTable<SEQUENCE_BLOCKS>;
 
-struct alignas(8) LengthCode {
-  u32 shortest, extra_bits;
+// What one step of the chain found.
+struct alignas(16) Step {
+  u32 offset_value;
+  // From the top: the extra bits of the match's length, and then of the literal's.
+  u32 length_bits;
+  // The literal length's code, and 16 bits up the match length's.
+  u32 length_codes;
+  // In the stream, before the next states.
+  i32 position;
 };
+
+// The most that a step reads: an offset, two lengths and three states.
+constexpr u32 STEP_BITS = 28 + 2 * 16 + 26;
 
 struct SequenceMemory {
   u16 literal_lengths[512][SEQUENCE_BLOCKS], offsets[256][SEQUENCE_BLOCKS],
       match_lengths[512][SEQUENCE_BLOCKS];
-  // For literals, and for matches.
-  LengthCode lengths[2][Distribution::MOST_SYMBOLS];
+  // For each length code of literals, and of matches.
+  u32 shortest[2][Distribution::MOST_SYMBOLS];
+  u8 extra_bits[2][Distribution::MOST_SYMBOLS];
   SequenceBits::Rings rings;
+  // One group is written while the other is read.
+  Step steps[2][SEQUENCE_GROUP][SEQUENCE_BLOCKS];
+  // The first states, and the position after them. The states are 0 if there is no stream.
+  u32 starts[CODES + 1][SEQUENCE_BLOCKS];
+
+  DEVICE u16* entries(u32 code) {
+    return (code == LiteralLength ? literal_lengths
+            : code == Offset      ? offsets
+                                  : match_lengths)[0] +
+           lane() % SEQUENCE_BLOCKS;
+  }
+
+  DEVICE void describe_lengths(u32 kind) {
+    for (u32 code = 0, len = kind * SHORTEST_MATCH; code < Distribution::MOST_SYMBOLS; code++) {
+      shortest[kind][code] = len;
+      extra_bits[kind][code] = EXTRA_BITS[kind][code];
+      len += 1 << EXTRA_BITS[kind][code];
+    }
+  }
 };
 
 // Reads the distributions of the block whose modes are at `modes_at`, up to that of `last`, which
@@ -91,43 +123,100 @@ __device__ __noinline__ u32 read_distributions(const u8* input, u32 modes_at, u3
   return at;
 }
 
-class SequenceDecoder {
+class StateChain {
  public:
-  DEVICE SequenceDecoder(SequenceMemory& memory) : memory(memory), bits(memory.rings, lane()) {}
+  DEVICE explicit StateChain(SequenceMemory& memory)
+      : memory(memory),
+        bits(memory.rings),
+        literal(memory, LiteralLength),
+        offset(memory, Offset),
+        match(memory, MatchLength) {
+    bits.position = memory.starts[CODES][lane() % SEQUENCE_BLOCKS];
+  }
 
+  // Any bits lead to valid states, so it may run on past the stream's end.
+  DEVICE Step step() {
+    auto literal_entry = literal.entry(), offset_entry = offset.entry(),
+         match_entry = match.entry();
+    u32 offset_bits = offset_entry.symbol;
+    u32 length_bits =
+        memory.extra_bits[0][literal_entry.symbol] + memory.extra_bits[1][match_entry.symbol];
+    // One read of the ring serves the whole step, and does not wait for the tables.
+    auto next = bits.window();
+    u32 lengths = __funnelshift_l(next.second, next.first, offset_bits);
+    u32 rest = __funnelshift_l(next.third, next.second, offset_bits);
+    u32 states = __funnelshift_lc(rest, lengths, length_bits);
+    bits.skip(offset_bits + length_bits);
+    Step found = {__funnelshift_l(next.first, 1, offset_bits), lengths,
+                  literal_entry.symbol + (match_entry.symbol << 16), bits.position};
+    literal.state = shift_in(literal_entry.leading, states, literal_entry.missing_bits);
+    match.state = shift_in(match_entry.leading, states, match_entry.missing_bits);
+    offset.state = shift_in(offset_entry.leading, states, offset_entry.missing_bits);
+    bits.skip(literal_entry.missing_bits + match_entry.missing_bits + offset_entry.missing_bits);
+    return found;
+  }
+
+ private:
+  struct Machine {
+    u32 state;
+    SequenceTable table;
+
+    DEVICE Machine(SequenceMemory& memory, u32 code)
+        : state(memory.starts[code][lane() % SEQUENCE_BLOCKS]),
+          table(memory.entries(code), highest_bit(state | 1)) {}
+    DEVICE SequenceTable::Entry entry() const { return table[state]; }
+  };
+
+  SequenceMemory& memory;
+  SequenceBits bits;
+  Machine literal, offset, match;
+};
+
+class SequenceWriter {
+ public:
+  DEVICE explicit SequenceWriter(SequenceMemory& memory) : memory(memory), bits(memory.rings) {}
+
+  // Builds the block's tables, and sets the chain's start.
   DEVICE bool open(const Block& block, const u8* input) {
-    u16* entries[CODES] = {memory.literal_lengths[0], memory.offsets[0], memory.match_lengths[0]};
     Distribution distribution;
-    u32 at = 0;
+    u32 at = 0, logs[CODES];
 #pragma unroll
     for (u32 code = 0; code < CODES; code++) {
       at = read_distributions(input, block.tables_at[code], block.end, code, distribution);
       if (!at) return false;
-      tables[code].build(entries[code] + lane(), distribution);
+      logs[code] = distribution.log;
+      SequenceTable::build(memory.entries(code), distribution);
     }
     if (block.tables_at[MatchLength] != block.modes_at) {
       at = read_distributions(input, block.modes_at, block.end, MatchLength, distribution);
     }
     if (!at || !bits.open(input + at, block.end - at)) return false;
-    bits.refill(STEP_BITS);
+    bits.refill(LEAD_BITS);
 #pragma unroll
-    for (u32 code = 0; code < CODES; code++) states[code] = bits.read(1, tables[code].log);
+    for (u32 code = 0; code < CODES; code++) memory.starts[code][lane()] = bits.read(1, logs[code]);
+    memory.starts[CODES][lane()] = bits.position;
+    out = block.sequences;
     return true;
   }
 
-  DEVICE bool decode(Block& block) {
-    u64* out = global(block.sequences);
-    u32 left = block.sequence_count;
-    for (; left > SEQUENCE_GROUP; left -= SEQUENCE_GROUP, out += SEQUENCE_GROUP) {
-      bits.refill(SEQUENCE_GROUP * STEP_BITS);
-      reinterpret_cast<ulonglong2*>(out)[0] = {step(false), step(false)};
-      reinterpret_cast<ulonglong2*>(out)[1] = {step(false), step(false)};
-      // Neither sum can wrap within a group.
-      if (output_end > LARGEST_BLOCK) return false;
-    }
-    bits.refill(SEQUENCE_GROUP * STEP_BITS);
+  // Writes a group, of which `left` steps or all belong to the block.
+  DEVICE void write(const Step (&steps)[SEQUENCE_GROUP][SEQUENCE_BLOCKS], u32 left) {
+    if (left < SEQUENCE_GROUP) {
 #pragma unroll 1
-    for (; left; left--) *out++ = step(left == 1);
+      for (u32 i = 0; i < left; i++) global(out)[i] = next(steps[i][lane()]);
+      return;
+    }
+#pragma unroll
+    for (u32 i = 0; i < SEQUENCE_GROUP; i += 2, out += 2) {
+      *reinterpret_cast<ulonglong2*>(global(out)) = {next(steps[i][lane()]),
+                                                     next(steps[i + 1][lane()])};
+    }
+    // So that the sums cannot wrap.
+    output_end = min(output_end, LARGEST_BLOCK + 1);
+    bits.refill(LEAD_BITS);
+  }
+
+  DEVICE bool close(Block& block) const {
     block.output_len = output_end + block.literal_count - literal_end;
     block.recent[0] = recent[0], block.recent[1] = recent[1], block.recent[2] = recent[2];
     return bits.left() == 0 && literal_end <= block.literal_count &&
@@ -135,42 +224,26 @@ class SequenceDecoder {
   }
 
  private:
-  // The most that a step reads: an offset, two lengths and three states.
-  static constexpr u32 STEP_BITS = 28 + 2 * 16 + 26;
+  // The chain is a group ahead, and will have run another before the next refill reaches it.
+  static constexpr u32 LEAD_BITS = (2 * SEQUENCE_GROUP + 1) * STEP_BITS;
 
   SequenceMemory& memory;
   SequenceBits bits;
-  SequenceTable tables[CODES];
-  u32 states[CODES];
+  u64* out;
   u32 literal_end = 0, output_end = 0;
   u32 recent[3] = {inherited(0), inherited(1), inherited(2)};
 
-  DEVICE u64 step(bool is_last) {
-    auto literal = tables[LiteralLength][states[LiteralLength]];
-    auto offset = tables[Offset][states[Offset]];
-    auto match = tables[MatchLength][states[MatchLength]];
-    LengthCode literal_code = memory.lengths[0][literal.symbol];
-    LengthCode match_code = memory.lengths[1][match.symbol];
-
-    // One read of the ring serves the whole step, and does not wait for the tables.
-    auto next = bits.window();
-    u32 offset_value = __funnelshift_l(next.first, 1, offset.symbol);
-    u32 lengths = __funnelshift_l(next.second, next.first, offset.symbol);
-    u32 rest = __funnelshift_l(next.third, next.second, offset.symbol);
-    u32 length_bits = match_code.extra_bits + literal_code.extra_bits;
-    u32 window = __funnelshift_lc(rest, lengths, length_bits);
-    u32 match_len = match_code.shortest + shift_in(0, lengths, match_code.extra_bits);
-    u32 literal_len = literal_code.shortest + shift_in(0, lengths, literal_code.extra_bits);
-    bits.skip(offset.symbol + length_bits);
-    if (!is_last) {
-      states[LiteralLength] = shift_in(literal.leading, window, literal.missing_bits);
-      states[MatchLength] = shift_in(match.leading, window, match.missing_bits);
-      states[Offset] = shift_in(offset.leading, window, offset.missing_bits);
-      bits.skip(literal.missing_bits + match.missing_bits + offset.missing_bits);
-    }
+  DEVICE u64 next(Step step) {
+    auto length = [&](u32 kind, u32 code) {
+      return memory.shortest[kind][code] +
+             shift_in(0, step.length_bits, memory.extra_bits[kind][code]);
+    };
+    u32 match_len = length(1, step.length_codes >> 16);
+    u32 literal_len = length(0, step.length_codes & 0xffff);
     literal_end += literal_len;
     output_end += literal_len + match_len;
-    return Sequence{literal_end, output_end, use_offset(offset_value, literal_len)}.pack();
+    bits.position = step.position;
+    return Sequence{literal_end, output_end, use_offset(step.offset_value, literal_len)}.pack();
   }
 
   // Values up to 3 choose a recent offset, one further along if there is no literal.
@@ -186,20 +259,30 @@ class SequenceDecoder {
   }
 };
 
-// The whole warp calls this, with null for the lanes that have no block.
+// Two warps call this, with the same block in the same lane, or null.
 DEVICE void decode_sequences(const Batch& batch, Block* block, SequenceMemory& memory) {
-#pragma unroll
-  for (u32 kind = 0; kind < 2; kind++) {
-    for (u32 symbol = 0, shortest = kind * SHORTEST_MATCH; symbol < Distribution::MOST_SYMBOLS;
-         symbol++) {
-      if (lane() == 0) memory.lengths[kind][symbol] = {shortest, EXTRA_BITS[kind][symbol]};
-      shortest += 1 << EXTRA_BITS[kind][symbol];
-    }
-  }
-  __syncwarp();
-  if (!block) return;
-  SequenceDecoder decoder(memory);
-  if (!decoder.open(*block, global(batch.pages[block->page].input)) || !decoder.decode(*block)) {
+  bool is_chain = warp_in_block() == 0;
+  SequenceWriter writer(memory);
+  if (is_chain) {
+    if (lane() < 2) memory.describe_lengths(lane());
+  } else if (block && !writer.open(*block, global(batch.pages[block->page].input))) {
+    memory.starts[0][lane()] = 0;
     fail(batch, block->page, Fault::BadSequences);
   }
+  __syncthreads();
+  StateChain chain(memory);
+  u32 count = block && memory.starts[0][lane()] ? block->sequence_count : 0;
+  u32 groups = div_ceil(warp_reduce(count, Max{}), SEQUENCE_GROUP);
+  for (u32 round = 0; round <= groups; round++) {
+    // The writer's first round has no group, which wraps around.
+    u32 group = round - !is_chain, first = group * SEQUENCE_GROUP;
+    if (first < count && is_chain) {
+#pragma unroll
+      for (u32 i = 0; i < SEQUENCE_GROUP; i++) memory.steps[group % 2][i][lane()] = chain.step();
+    } else if (first < count) {
+      writer.write(memory.steps[group % 2], count - first);
+    }
+    __syncthreads();
+  }
+  if (count && !is_chain && !writer.close(*block)) fail(batch, block->page, Fault::BadSequences);
 }
