@@ -65,6 +65,7 @@ struct alignas(16) ulonglong2 {
 };
 
 inline void __syncthreads() { emulator::runtime->barrier(false); }
+inline void __barrier_sync(unsigned) { __syncthreads(); }
 inline int __syncthreads_count(int vote) { return emulator::runtime->barrier(vote); }
 inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }
 inline int __syncthreads_and(int vote) { return __syncthreads_count(!vote) == 0; }

@@ -76,6 +76,18 @@ fn compress(codec: Codec, plain: &[u8]) -> Vec<u8> {
     }
 }
 
+fn inflate_on_host(codec: Codec, stream: &[u8], len: usize) -> Option<Vec<u8>> {
+    let mut plain = vec![0; len];
+    let written = match codec {
+        Codec::Snappy => snap::raw::Decoder::new()
+            .decompress(stream, &mut plain)
+            .ok(),
+        Codec::Lz4Block => lz4_flex::block::decompress_into(stream, &mut plain).ok(),
+        Codec::Zstd => zstd::bulk::decompress_to_buffer(stream, &mut plain).ok(),
+    };
+    (written == Some(len)).then_some(plain)
+}
+
 fn noise(rng: &mut StdRng, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     rng.fill_bytes(&mut bytes);
@@ -164,7 +176,7 @@ fn snappy_matches_may_reach_anywhere() {
     let cases = [(20_000, 1), (140_000, 100), (200_000, 40_000)]
         .map(|(len, longest_literal)| unusual_snappy(rng, len, longest_literal));
     for (stream, plain) in &cases {
-        assert!(snap::raw::Decoder::new().decompress_vec(stream).unwrap() == *plain);
+        assert!(inflate_on_host(Codec::Snappy, stream, plain.len()).as_ref() == Some(plain));
     }
     assert_inflates(Codec::Snappy, &cases);
 }
@@ -281,9 +293,9 @@ fn zstd_faults_say_which_part_is_wrong() {
     }
 }
 
-/// Blocks do not wait for one another in a page of over 4 MiB, but leave references to follow.
+/// The blocks of a large page wait for one another. Above 4 MiB they leave references instead.
 #[test]
-fn a_huge_page_comes_back() {
+fn large_pages_come_back() {
     let rng = &mut seeded(8);
     let mut plain = sample(rng, 6, 20_000);
     while plain.len() < 4 << 20 {
@@ -291,7 +303,8 @@ fn a_huge_page_comes_back() {
         plain.extend_from_within(from..from + rng.random_range(0..10_000));
         plain.extend(noise(rng, 3));
     }
-    let cases = [&plain[..9_000], &plain].map(|plain| (compress(Codec::Zstd, plain), plain.into()));
+    let cases =
+        [&plain[..500_000], &plain].map(|plain| (compress(Codec::Zstd, plain), plain.into()));
     assert_inflates(Codec::Zstd, &cases);
 }
 
@@ -337,6 +350,13 @@ fn damage_stays_within_its_page() {
         pages.push((compress(codec, &plain), plain.len()));
         let (outputs, report) = inflate(codec, &pages);
         assert!(report.is_some_and(|report| (report.item as usize) < pages.len() - 1));
-        assert!(outputs.last() == Some(&plain));
+        // Many stay valid, and the last always does.
+        for (page, ((stream, len), output)) in pages.iter().zip(outputs).enumerate() {
+            let expected = inflate_on_host(codec, stream, *len);
+            assert!(
+                expected.is_none_or(|plain| plain == output),
+                "{codec:?}, page {page}"
+            );
+        }
     }
 }

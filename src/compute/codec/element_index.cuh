@@ -2,9 +2,9 @@
 // chain is serial, but a parse that starts anywhere soon falls into step with it.
 //
 // A warp takes a window of input, a lane a row. Each lane guesses its entry by parsing the row
-// before, walks its own, and walks again until its entry is the exit of the lane before. Then a
-// warp for each page does the same with windows, so the result is exact. Bound by instruction
-// issue.
+// before, walks its own, and walks again until its entry is the exit of the lane before. Windows
+// whose own entry was guessed wrongly, about 1 in 100, are repaired side by side. Last, a warp for
+// each page checks the chain of windows, so the result is exact. Bound by instruction issue.
 //
 // A format is made from the job and a page, and has:
 //   u32 first_element()          its position, or BROKEN
@@ -41,23 +41,31 @@ struct Checkpoint {
   DEVICE u32 place() const { return packed % PLACES; }
 };
 
-// The window's rows after the one before them, each in its own banks.
-using Rows = u32[WARP + 1][ROW / 4 + 1];
+// The row before a window and then its own, each as the aligned pieces that hold it.
+constexpr u32 ROW_PIECES = ROW / 16 + 1;
+using Rows = uint4[(WARP + 1) * ROW_PIECES];
 
-DEVICE void stage_rows(Rows& rows, const u8* input, u32 input_len, u32 start) {
-  static_assert(ROW == 4 * WARP);
-#pragma unroll 11
-  for (u32 row = 0; row <= WARP; row++) {
-    u32 at = start - ROW + row * ROW + lane() * 4;
-    rows[row][lane()] = load_u32(input + min(at, input_len));
+// Returns the row before the lane's own, which follows ROW_PIECES later.
+DEVICE const u8* stage_rows(Rows& rows, const u8* input, u32 input_len, u32 start) {
+  u32 misalignment = reinterpret_cast<u64>(input) % 16;
+  const uint4* pieces = reinterpret_cast<const uint4*>(input - misalignment);
+#pragma unroll
+  for (u32 slot = lane(); slot < (WARP + 1) * ROW_PIECES; slot += WARP) {
+    u32 piece = start / 16 - ROW / 16 + slot - slot / ROW_PIECES;
+    start_copy(rows + slot, pieces + min(piece, input_len / 16 + 1));
   }
+  finish_copies();
   __syncwarp();
+  return reinterpret_cast<const u8*>(rows + lane() * ROW_PIECES) + misalignment;
 }
 
+// How far before its row a lane starts to guess.
+constexpr u32 LEAD = 80;
+
 template <class Format>
-DEVICE u32 guess_entry(const u32* row_before) {
-  u32 at = 0;
-  while (at < ROW) at += Format::likely_size(reinterpret_cast<const u8*>(row_before)[at]);
+DEVICE u32 guess_entry(const u8* row_before) {
+  u32 at = ROW - LEAD;
+  while (at < ROW) at += Format::likely_size(row_before[at]);
   return at - ROW;
 }
 
@@ -67,7 +75,7 @@ struct RowWalk {
   Checkpoint checkpoints[ROW_CHUNKS];
 
   template <class Format>
-  DEVICE void walk(const Format& format, const u32* row, u32 row_start, u32 from) {
+  DEVICE void walk(const Format& format, const u8* row, u32 row_start, u32 from) {
     entry = exit = from;
     output_len = 0;
 #pragma unroll
@@ -75,7 +83,7 @@ struct RowWalk {
       u32 start = row_start + chunk * CHUNK, end = min(start + CHUNK, format.input_len);
       checkpoints[chunk] = Checkpoint::of(output_len, exit - start);
       while (exit < end) {
-        Element element = format.parse(exit, reinterpret_cast<const u8*>(row)[exit - row_start]);
+        Element element = format.parse(exit, row[exit - row_start]);
         output_len += element.output_len();
         exit = element.next;
       }
@@ -88,8 +96,8 @@ template <class Format>
 DEVICE void index_window(const Elements& job, const Format& format, u32 first_window, u32 window,
                          u32 entry) {
   __shared__ Rows staged[INDEX_THREADS / WARP];
-  Rows& rows = staged[warp_in_block()];
-  stage_rows(rows, format.input, format.input_len, window * WINDOW);
+  const u8* row_before =
+      stage_rows(staged[warp_in_block()], format.input, format.input_len, window * WINDOW);
   u32 row_start = window * WINDOW + lane() * ROW, row_end = min(row_start + ROW, format.input_len);
 
   // Rows up to the end of a known first element need no guess.
@@ -97,11 +105,11 @@ DEVICE void index_window(const Elements& job, const Format& format, u32 first_wi
   if (entry < min(row_start, format.input_len)) {
     from = format.parse(entry, format.input[entry]).next;
   }
-  if (from < row_start) from = row_start + guess_entry<Format>(rows[lane()]);
+  if (from < row_start) from = row_start + guess_entry<Format>(row_before);
 
   RowWalk row;
   for (bool is_stale = true;;) {
-    if (is_stale) row.walk(format, rows[lane() + 1], row_start, from);
+    if (is_stale) row.walk(format, row_before + 16 * ROW_PIECES, row_start, from);
     from = from_previous_lane(row.exit, row.entry);
     u32 wrong = ballot(from != row.entry);
     if (!wrong) break;

@@ -95,7 +95,7 @@ struct Team {
 
 impl Team {
     /// A block's share of a page that is deferred or chained.
-    const SHARE_TILES: u32 = (256 << 10) / TILE;
+    const SHARE_TILES: u32 = (384 << 10) / TILE;
 
     fn independent(tiles: u32, turn_tiles: u32) -> Self {
         Self {
@@ -107,7 +107,7 @@ impl Team {
     fn chained(tiles: u32) -> Self {
         Self {
             // More would only wait, and keep other work off the card.
-            size: tiles.div_ceil(Self::SHARE_TILES).min(6),
+            size: tiles.div_ceil(Self::SHARE_TILES).min(4),
             turn_tiles: 1,
         }
     }

@@ -5,6 +5,10 @@
 //!                                          ├─► plan tiles of output ─► execute literals and matches
 //! Zstandard     decode Huffman and FSE ────┘
 //! ```
+//!
+//! The device holds a quarter of the input's size as scratch for Snappy and LZ4, and Zstandard's
+//! decoded literals and sequences. An LZ4 or Zstandard page of over 4 MiB takes four times its
+//! output as well, up to 1 GiB a call.
 
 mod elements;
 mod execute;

@@ -7,6 +7,8 @@ struct Snappy {
   enum Kind { Literal, Match1, Match2, Match4 };
   // From this value of a literal's tag on, its length follows in 1 to 4 bytes.
   static constexpr u32 LONG_LITERAL = 60;
+  // A guess that meets a literal this long is more likely out of step.
+  static constexpr u32 RARE_LITERAL = 24;
 
   const u8* input;
   u32 input_len, output_len;
@@ -27,7 +29,7 @@ struct Snappy {
 
   DEVICE static u32 likely_size(u32 tag) {
     u32 kind = tag % 4;
-    if (kind == Literal) return tag / 4 < 24 ? tag / 4 + 2 : 1;
+    if (kind == Literal) return tag / 4 < RARE_LITERAL ? tag / 4 + 2 : 1;
     return kind == Match4 ? 1 : kind + 1;
   }
 

@@ -56,23 +56,34 @@ KERNEL(PAGE_THREADS) list_blocks(Zstd job) {
   });
 }
 
-// Sequences and literals share a launch, since each alone leaves most of the card idle.
+// Sequences and literals share a launch, since each alone leaves most of the card idle. A few
+// blocks take groups from the queue in turn: the launch lasts as long as its longest group, which
+// more blocks would only slow.
 KERNEL(DECODE_THREADS) decode_blocks(Zstd job) {
   __shared__ union {
     SequenceMemory sequences;
     LiteralMemory literals;
   } memory;
+  __shared__ u32 next_group;
   u32 sequence_groups = div_ceil(job.sequence_jobs, SEQUENCE_BLOCKS);
-  if (blockIdx.x < sequence_groups) {
-    u32 place = blockIdx.x * SEQUENCE_BLOCKS + lane();
-    bool has_job = lane() < SEQUENCE_BLOCKS && place < job.sequence_jobs;
-    decode_sequences(job.batch, has_job ? job.blocks + job.queue[place] : nullptr,
-                     memory.sequences);
-  } else if (warp_in_block() == 0) {
-    u32 place = (blockIdx.x - sequence_groups) * LITERAL_BLOCKS + lane() / STREAMS;
-    const u32* queue = job.queue + job.sequence_jobs;
-    decode_literals(job.batch, place < job.literal_jobs ? job.blocks + queue[place] : nullptr,
-                    memory.literals);
+  u32 groups = sequence_groups + div_ceil(job.literal_jobs, LITERAL_BLOCKS);
+  for (;;) {
+    if (threadIdx.x == 0) next_group = atomicAdd(job.groups_taken, 1ull);
+    __syncthreads();
+    u32 group = next_group;
+    if (group >= groups) return;
+    if (group < sequence_groups) {
+      u32 place = group * SEQUENCE_BLOCKS + lane();
+      bool has_job = lane() < SEQUENCE_BLOCKS && place < job.sequence_jobs;
+      decode_sequences(job.batch, has_job ? job.blocks + job.queue[place] : nullptr,
+                       memory.sequences);
+    } else if (warp_in_block() == 0) {
+      u32 place = (group - sequence_groups) * LITERAL_BLOCKS + lane() / STREAMS;
+      const u32* queue = job.queue + job.sequence_jobs;
+      decode_literals(job.batch, place < job.literal_jobs ? job.blocks + queue[place] : nullptr,
+                      memory.literals);
+    }
+    __syncthreads();
   }
 }
 
@@ -154,9 +165,6 @@ KERNEL(EXECUTE_THREADS, EXECUTE_BLOCKS) execute_tiles(Zstd job) {
       u32 last = end == extent.end ? plan.last : sequences.count;
       u32 recent[3] = {block.recent[0], block.recent[1], block.recent[2]};
       executor.execute({extent.begin, end}, block.literals, [&](Marks& marks) {
-        // Asks for all of the tile's at once, and for some of the next one's.
-        u32 ahead = plan.first + threadIdx.x * 2 * SEQUENCE_GROUP;
-        if (ahead < sequences.count) prefetch(sequences.packed + ahead);
         for (u32 index = plan.first + threadIdx.x; index <= last; index += EXECUTE_THREADS) {
           Sequence before = sequences.before(index), own = sequences[index];
           u32 literal_len = own.literal_end - before.literal_end;

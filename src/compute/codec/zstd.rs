@@ -13,7 +13,7 @@ use crate::device::{Array, Grid, Module, Ptr, Stream, shared, source};
 shared! {
     TABLES = "zstd_tables.cuh" includes "execute_tables.cuh";
     const PAGE_THREADS: u32 = 32;
-    const DECODE_THREADS: u32 = 64;
+    const DECODE_THREADS: u32 = 96;
     /// The blocks whose sequences, and those whose literals, are decoded together.
     const SEQUENCE_BLOCKS: u32 = 16;
     const LITERAL_BLOCKS: u32 = 8;
@@ -84,6 +84,8 @@ shared! {
         /// The blocks with sequences to decode, and then those with literals; longest first.
         queue: Ptr<u32>,
         tiles: Ptr<TileSequences>,
+        /// Starts as zero.
+        groups_taken: Ptr<u64>,
         sequence_jobs: u32,
         literal_jobs: u32,
     }
@@ -128,6 +130,7 @@ pub(super) unsafe fn zstd(stream: &Stream, pages: &[Compressed], error: Ptr<u64>
         sequences: Ptr::NULL,
         queue: Ptr::NULL,
         tiles: execution.plans(stream)?,
+        groups_taken: stream.ptr(&stream.alloc_zeroed(size_of::<u64>())?),
         sequence_jobs: 0,
         literal_jobs: 0,
     };
@@ -151,12 +154,10 @@ pub(super) unsafe fn zstd(stream: &Stream, pages: &[Compressed], error: Ptr<u64>
     let groups =
         job.sequence_jobs.div_ceil(SEQUENCE_BLOCKS) + job.literal_jobs.div_ceil(LITERAL_BLOCKS);
 
+    let decoders = (groups as usize).min(2 * stream.device().attributes().multiprocessors);
+
     launch("list_blocks", each_page, job)?;
-    launch(
-        "decode_blocks",
-        Grid::new(groups as usize, DECODE_THREADS),
-        job,
-    )?;
+    launch("decode_blocks", Grid::new(decoders, DECODE_THREADS), job)?;
     launch("link_blocks", each_page, job)?;
     // SAFETY: as for the launches above.
     unsafe { execution.launch(stream, &ZSTD_MODULE, job) }

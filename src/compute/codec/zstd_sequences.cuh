@@ -1,7 +1,8 @@
 // Decodes the sequences of Zstandard blocks into scratch. A block's states form one serial chain,
 // whose latency bounds this: its tables hold shared memory until it ends. So each block has a lane
-// in two warps. One follows the chain and does nothing else. The other keeps it supplied with bits
-// and, a group of steps behind, makes sequences of what it found.
+// in three warps, which first build a table each. Then, meeting after each group of steps, one
+// follows the chain and does nothing else, one makes sequences of the group before, and one keeps
+// the chain supplied with bits.
 #pragma once
 #include "zstd_frames.cuh"
 #include "zstd_fse.cuh"
@@ -70,8 +71,13 @@ struct alignas(16) Step {
   i32 position;
 };
 
+using StepGroup = Step[SEQUENCE_GROUP][SEQUENCE_BLOCKS];
+
 // The most that a step reads: an offset, two lengths and three states.
 constexpr u32 STEP_BITS = 28 + 2 * 16 + 26;
+// Past a group's last step, the chain will have run two more before a refill can reach it.
+constexpr u32 LEAD_BITS = (2 * SEQUENCE_GROUP + 1) * STEP_BITS;
+constexpr u8 INVALID_LOG = 255;
 
 struct SequenceMemory {
   u16 literal_lengths[512][SEQUENCE_BLOCKS], offsets[256][SEQUENCE_BLOCKS],
@@ -81,9 +87,9 @@ struct SequenceMemory {
   u8 extra_bits[2][Distribution::MOST_SYMBOLS];
   SequenceBits::Rings rings;
   // One group is written while the other is read.
-  Step steps[2][SEQUENCE_GROUP][SEQUENCE_BLOCKS];
-  // The first states, and the position after them. The states are 0 if there is no stream.
-  u32 starts[CODES + 1][SEQUENCE_BLOCKS];
+  StepGroup steps[2];
+  u8 logs[CODES][SEQUENCE_BLOCKS];
+  i32 first_positions[SEQUENCE_BLOCKS];
 
   DEVICE u16* entries(u32 code) {
     return (code == LiteralLength ? literal_lengths
@@ -131,7 +137,10 @@ class StateChain {
         literal(memory, LiteralLength),
         offset(memory, Offset),
         match(memory, MatchLength) {
-    bits.position = memory.starts[CODES][lane() % SEQUENCE_BLOCKS];
+    bits.position = memory.first_positions[lane() % SEQUENCE_BLOCKS];
+    literal.state = bits.read(1, literal.table.log);
+    offset.state = bits.read(1, offset.table.log);
+    match.state = bits.read(1, match.table.log);
   }
 
   // Any bits lead to valid states, so it may run on past the stream's end.
@@ -162,8 +171,7 @@ class StateChain {
     SequenceTable table;
 
     DEVICE Machine(SequenceMemory& memory, u32 code)
-        : state(memory.starts[code][lane() % SEQUENCE_BLOCKS]),
-          table(memory.entries(code), highest_bit(state | 1)) {}
+        : table(memory.entries(code), memory.logs[code][lane() % SEQUENCE_BLOCKS] % 16) {}
     DEVICE SequenceTable::Entry entry() const { return table[state]; }
   };
 
@@ -174,33 +182,10 @@ class StateChain {
 
 class SequenceWriter {
  public:
-  DEVICE explicit SequenceWriter(SequenceMemory& memory) : memory(memory), bits(memory.rings) {}
-
-  // Builds the block's tables, and sets the chain's start.
-  DEVICE bool open(const Block& block, const u8* input) {
-    Distribution distribution;
-    u32 at = 0, logs[CODES];
-#pragma unroll
-    for (u32 code = 0; code < CODES; code++) {
-      at = read_distributions(input, block.tables_at[code], block.end, code, distribution);
-      if (!at) return false;
-      logs[code] = distribution.log;
-      SequenceTable::build(memory.entries(code), distribution);
-    }
-    if (block.tables_at[MatchLength] != block.modes_at) {
-      at = read_distributions(input, block.modes_at, block.end, MatchLength, distribution);
-    }
-    if (!at || !bits.open(input + at, block.end - at)) return false;
-    bits.refill(LEAD_BITS);
-#pragma unroll
-    for (u32 code = 0; code < CODES; code++) memory.starts[code][lane()] = bits.read(1, logs[code]);
-    memory.starts[CODES][lane()] = bits.position;
-    out = block.sequences;
-    return true;
-  }
+  DEVICE SequenceWriter(SequenceMemory& memory, u64* out) : memory(memory), out(out) {}
 
   // Writes a group, of which `left` steps or all belong to the block.
-  DEVICE void write(const Step (&steps)[SEQUENCE_GROUP][SEQUENCE_BLOCKS], u32 left) {
+  DEVICE void write(const StepGroup& steps, u32 left) {
     if (left < SEQUENCE_GROUP) {
 #pragma unroll 1
       for (u32 i = 0; i < left; i++) global(out)[i] = next(steps[i][lane()]);
@@ -213,22 +198,16 @@ class SequenceWriter {
     }
     // So that the sums cannot wrap.
     output_end = min(output_end, LARGEST_BLOCK + 1);
-    bits.refill(LEAD_BITS);
   }
 
   DEVICE bool close(Block& block) const {
     block.output_len = output_end + block.literal_count - literal_end;
     block.recent[0] = recent[0], block.recent[1] = recent[1], block.recent[2] = recent[2];
-    return bits.left() == 0 && literal_end <= block.literal_count &&
-           block.output_len <= LARGEST_BLOCK;
+    return literal_end <= block.literal_count && block.output_len <= LARGEST_BLOCK;
   }
 
  private:
-  // The chain is a group ahead, and will have run another before the next refill reaches it.
-  static constexpr u32 LEAD_BITS = (2 * SEQUENCE_GROUP + 1) * STEP_BITS;
-
   SequenceMemory& memory;
-  SequenceBits bits;
   u64* out;
   u32 literal_end = 0, output_end = 0;
   u32 recent[3] = {inherited(0), inherited(1), inherited(2)};
@@ -242,7 +221,7 @@ class SequenceWriter {
     u32 literal_len = length(0, step.length_codes & 0xffff);
     literal_end += literal_len;
     output_end += literal_len + match_len;
-    bits.position = step.position;
+
     return Sequence{literal_end, output_end, use_offset(step.offset_value, literal_len)}.pack();
   }
 
@@ -259,30 +238,66 @@ class SequenceWriter {
   }
 };
 
-// Two warps call this, with the same block in the same lane, or null.
+// Builds one of a block's tables. The match lengths' comes last in it, so with that the stream is
+// opened too.
+DEVICE bool prepare(const Block& block, const u8* input, u32 code, SequenceMemory& memory,
+                    SequenceBits& bits) {
+  Distribution distribution;
+  u32 at = read_distributions(input, block.tables_at[code], block.end, code, distribution);
+  if (!at) return false;
+  memory.logs[code][lane()] = distribution.log;
+  SequenceTable::build(memory.entries(code), distribution);
+  if (code != MatchLength) return true;
+  if (block.tables_at[code] != block.modes_at) {
+    at = read_distributions(input, block.modes_at, block.end, code, distribution);
+  }
+  if (!at || !bits.open(input + at, block.end - at)) return false;
+  bits.refill(LEAD_BITS);
+  memory.first_positions[lane()] = bits.position;
+  return true;
+}
+
+// Three warps call this, with the same block in the same lane, or null.
 DEVICE void decode_sequences(const Batch& batch, Block* block, SequenceMemory& memory) {
-  bool is_chain = warp_in_block() == 0;
-  SequenceWriter writer(memory);
-  if (is_chain) {
-    if (lane() < 2) memory.describe_lengths(lane());
-  } else if (block && !writer.open(*block, global(batch.pages[block->page].input))) {
-    memory.starts[0][lane()] = 0;
-    fail(batch, block->page, Fault::BadSequences);
+  static_assert(DECODE_THREADS == CODES * WARP);
+  u32 role = from_lane(warp_in_block(), 0);
+  SequenceBits bits(memory.rings);
+  if (threadIdx.x < 2) memory.describe_lengths(threadIdx.x);
+  if (block && !prepare(*block, global(batch.pages[block->page].input), role, memory, bits)) {
+    memory.logs[role][lane()] = INVALID_LOG;
   }
   __syncthreads();
-  StateChain chain(memory);
-  u32 count = block && memory.starts[0][lane()] ? block->sequence_count : 0;
-  u32 groups = div_ceil(warp_reduce(count, Max{}), SEQUENCE_GROUP);
-  for (u32 round = 0; round <= groups; round++) {
-    // The writer's first round has no group, which wraps around.
-    u32 group = round - !is_chain, first = group * SEQUENCE_GROUP;
-    if (first < count && is_chain) {
+  auto log = [&](u32 code) { return memory.logs[code][lane()]; };
+  bool is_sound = block && (log(LiteralLength) | log(Offset) | log(MatchLength)) != INVALID_LOG;
+  u32 count = is_sound ? block->sequence_count : 0;
+  u32 longest = from_lane(warp_reduce(count, Max{}), 0);
+  auto group = [&](u32 step) -> StepGroup& { return memory.steps[step / SEQUENCE_GROUP % 2]; };
+
+  if (role == 0) {
+    StateChain chain(memory);
+    for (u32 first = 0; first < longest; first += SEQUENCE_GROUP) {
+      if (first < count) {
 #pragma unroll
-      for (u32 i = 0; i < SEQUENCE_GROUP; i++) memory.steps[group % 2][i][lane()] = chain.step();
-    } else if (first < count) {
-      writer.write(memory.steps[group % 2], count - first);
+        for (u32 i = 0; i < SEQUENCE_GROUP; i++) group(first)[i][lane()] = chain.step();
+      }
+      __barrier_sync(0);
     }
-    __syncthreads();
+  } else if (role == 1) {
+    SequenceWriter writer(memory, is_sound ? block->sequences : nullptr);
+    for (u32 first = 0; first < longest; first += SEQUENCE_GROUP) {
+      __barrier_sync(0);
+      if (first < count) writer.write(group(first), count - first);
+    }
+    is_sound = is_sound && writer.close(*block);
+  } else {
+    for (u32 first = 0; first < longest; first += SEQUENCE_GROUP) {
+      __barrier_sync(0);
+      if (first < count) {
+        bits.position = group(first)[min(count - first, SEQUENCE_GROUP) - 1][lane()].position;
+        bits.refill(LEAD_BITS);
+      }
+    }
+    is_sound = is_sound && bits.left() == 0;
   }
-  if (count && !is_chain && !writer.close(*block)) fail(batch, block->page, Fault::BadSequences);
+  if (block && !is_sound) fail(batch, block->page, Fault::BadSequences);
 }
