@@ -352,11 +352,13 @@ fn damage_stays_within_its_page() {
         assert!(report.is_some_and(|report| (report.item as usize) < pages.len() - 1));
         // Many stay valid, and the last always does.
         for (page, ((stream, len), output)) in pages.iter().zip(outputs).enumerate() {
-            let expected = inflate_on_host(codec, stream, *len);
-            assert!(
-                expected.is_none_or(|plain| plain == output),
-                "{codec:?}, page {page}"
-            );
+            if inflate_on_host(codec, stream, *len).is_some_and(|plain| plain != output) {
+                // libzstd lets a Huffman stream end at the wrong bit, which the format forbids.
+                assert!(
+                    fault_of(codec, stream, *len).contains("literals"),
+                    "page {page}"
+                );
+            }
         }
     }
 }
