@@ -1,6 +1,10 @@
 //! What the project's own shell, tests and benchmarks reach. None of it is a promise.
 
+pub use crate::array::Bitmap;
 pub use crate::compute::codec::{Codec, Compressed, decompress, describe_fault};
+pub use crate::compute::gather::gather;
+pub use crate::compute::nulls::{AndedMasks, MaskSegment, MaskTable, superimpose_nulls};
+pub use crate::compute::partition::{partition, scatter_map};
 pub use crate::device::{
     Arena, DeviceBuffer, Grid, Header, Kernel, Module, Nvrtc, Ptr, Report, Stream,
 };
@@ -27,4 +31,10 @@ pub static MODULES: &[&Module] = &[
     &decode::TEXT,
     &decode::DELTA,
     &decode::EXPAND,
+    &crate::compute::gather::MODULE,
+    &crate::compute::hash::MODULE,
+    &crate::compute::nulls::MODULE,
+    &crate::compute::partition::COUNT_MODULE,
+    &crate::compute::partition::MOVE_MODULE,
+    &crate::compute::prefix::MODULE,
 ];

@@ -32,6 +32,7 @@ mod scan;
 mod session;
 
 pub use array::{DeviceArray, DeviceBatch};
+pub use compute::partition::{PartitionBy, Partitioned, ScatterMap};
 pub use device::{Device, MemoryUse};
 pub use exec::GpuScanExec;
 pub use format::parquet::layout::recommended_writer_properties;

@@ -5,5 +5,7 @@ mod codecs;
 mod decoding;
 mod gpu;
 mod kernels;
+mod nulls;
+mod partition;
 mod random;
 mod sql;
