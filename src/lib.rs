@@ -34,7 +34,7 @@ mod session;
 pub use array::{DeviceArray, DeviceBatch};
 pub use compute::partition::{PartitionBy, Partitioned, ScatterMap};
 pub use device::{Device, MemoryUse};
-pub use exec::GpuScanExec;
+pub use exec::{GpuPartitionExec, GpuScanExec};
 pub use format::parquet::layout::recommended_writer_properties;
 pub use options::{GpuMode, GpuOptions};
 pub use plan::{GpuPlanRule, ProvenStatisticsRule};

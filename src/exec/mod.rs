@@ -3,6 +3,7 @@
 //! Each node's `execute` gives host batches, so it is a valid plan on its own. A node that wants
 //! its input on the device calls [`execute_on_device`] instead of its child's `execute`.
 
+mod partition;
 mod scan;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
+pub use self::partition::GpuPartitionExec;
 pub use self::scan::{GpuScanExec, Placement};
 use crate::array::DeviceBatch;
 use crate::device::Device;
@@ -38,6 +40,9 @@ pub trait DeviceExec {
 fn as_device_exec(plan: &dyn ExecutionPlan) -> Option<&dyn DeviceExec> {
     if let Some(scan) = plan.downcast_ref::<GpuScanExec>() {
         return Some(scan);
+    }
+    if let Some(partition) = plan.downcast_ref::<GpuPartitionExec>() {
+        return Some(partition);
     }
     None
 }

@@ -10,7 +10,7 @@ use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::physical_plan::ExecutionPlan;
 
 use super::place_scan;
-use crate::exec::GpuScanExec;
+use crate::exec::{GpuPartitionExec, GpuScanExec};
 use crate::options::{GpuMode, GpuOptions};
 
 /// Replaces the nodes of a finished plan with their GPU counterparts, as `gpu.mode` allows.
@@ -66,6 +66,9 @@ fn counterpart(
 ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
     if let Some(scan) = GpuScanExec::try_replace(node, |scan| place_scan(scan, options))? {
         return Ok(Some(Arc::new(scan)));
+    }
+    if let Some(partition) = GpuPartitionExec::try_replace(node.as_ref(), options.mode) {
+        return Ok(Some(Arc::new(partition)));
     }
     Ok(None)
 }
