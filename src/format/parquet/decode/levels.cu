@@ -122,7 +122,7 @@ KERNEL(SCAN_THREADS) scan_counts(Batch batch) {
   u32 counter = blockIdx.x % batch.counters, total = 0;
   if (counter > SLOTS + leaf.max_repetition || (counter == ROWS && batch.knows_rows)) return;
   u32* counts = batch.counts + usize(counter) * batch.data_tiles + leaf.first_tile;
-  for (u32 tile = threadIdx.x; tile - threadIdx.x < leaf.tiles; tile += SCAN_THREADS) {
+  for (u32 tile = threadIdx.x; tile - threadIdx.x < leaf.tiles; tile += blockDim.x) {
     Prefix<u32> sum = block_prefix_sum(tile < leaf.tiles ? counts[tile] : 0);
     if (tile < leaf.tiles) counts[tile] = total + sum.before;
     total += sum.total;

@@ -166,7 +166,15 @@ impl<'a> Passes<'a> {
     fn count(&self) -> Result<()> {
         self.launch_on_tiles(LEVELS.kernel("count_tiles"))?;
         let scans = self.plan.leaves.len() * self.batch.counters as usize;
-        self.launch(LEVELS.kernel("scan_counts"), Grid::new(scans, SCAN_THREADS))
+        let most_tiles = self
+            .plan
+            .leaves
+            .iter()
+            .map(|leaf| leaf.tiles)
+            .max()
+            .unwrap_or(0);
+        let threads = most_tiles.next_multiple_of(32).clamp(32, SCAN_THREADS);
+        self.launch(LEVELS.kernel("scan_counts"), Grid::new(scans, threads))
     }
 
     fn index_and_count(&mut self) -> Result<()> {
