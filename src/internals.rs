@@ -21,6 +21,7 @@ pub use crate::scan::{DeviceDecoder, ScanMetrics};
 
 /// Every kernel module.
 pub static MODULES: &[&Module] = &[
+    &crate::device::TRANSFER_MODULE,
     &crate::array::STRINGS_MODULE,
     &crate::compute::codec::LZ4_MODULE,
     &crate::compute::codec::SNAPPY_MODULE,

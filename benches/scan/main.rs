@@ -3,6 +3,7 @@
 //! - `scan/F`: from a file in the page cache, with its footer unread, to its columns on the device.
 //! - `frame/F`: the same through a DataFrame, with DataFusion's planning and partitions.
 //! - `decode/F`: the same from pages that are already on the device.
+//! - `wait/F`: the longest that a tiny kernel on another stream takes while F is scanned.
 //! - `cpu/F`: stock DataFusion's scan of a DataFrame, to its columns on the host.
 
 mod generate;
@@ -13,6 +14,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Instant;
 
 use clap::Parser;
 use datafusion::catalog::TableProvider;
@@ -130,8 +132,8 @@ fn tables(folder: &Path) -> Result<Vec<PathBuf>> {
 impl Bench {
     fn time(&self, path: &Path) -> Result<()> {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        let [scan, frame, decode, cpu] =
-            ["scan", "frame", "decode", "cpu"].map(|kind| format!("{kind}/{name}"));
+        let [scan, frame, decode, wait, cpu] =
+            ["scan", "frame", "decode", "wait", "cpu"].map(|kind| format!("{kind}/{name}"));
         if self.cases.wants(&scan) {
             self.time_scan(&scan, path, Through::Provider)?;
         }
@@ -140,6 +142,9 @@ impl Bench {
         }
         if self.cases.wants(&decode) && path.is_file() {
             self.time_decode(&decode, path)?;
+        }
+        if self.cases.wants(&wait) {
+            self.time_wait(&wait, path)?;
         }
         if self.cases.wants(&cpu) {
             let session = || Ok(SessionContext::new());
@@ -218,6 +223,36 @@ impl Bench {
                 decoded / ms
             ),
         );
+        Ok(())
+    }
+
+    fn time_wait(&self, case: &str, path: &Path) -> Result<()> {
+        let device = Device::get_blocking(0)?;
+        let scan = || {
+            self.runtime.block_on(self.scan_on_device(
+                Through::Provider.session(false)?,
+                path,
+                Through::Provider,
+            ))
+        };
+        let word = device.run_blocking(|stream| stream.alloc_zeroed(4))?;
+        scan()?;
+        let mut waits = std::thread::scope(|scope| {
+            let (scanning, mut waits) = (scope.spawn(scan), Vec::new());
+            while waits.is_empty() || !scanning.is_finished() {
+                let start = Instant::now();
+                device.run_blocking(|stream| stream.read::<u32>(&word))?;
+                waits.push(start.elapsed().as_secs_f64() * 1e3);
+            }
+            scanning.join().expect("no panic").map(|_| waits)
+        })?;
+        waits.sort_by(f64::total_cmp);
+        let [median, most] = [waits.len() / 2, waits.len() * 99 / 100].map(|rank| waits[rank]);
+        let remark = format!(
+            "of {}: median {median:.3} ms, 99% within {most:.3} ms",
+            waits.len()
+        );
+        print_case(case, waits[waits.len() - 1], remark);
         Ok(())
     }
 

@@ -14,6 +14,7 @@ mod probe;
 mod ring;
 mod shared;
 mod stream;
+mod transfer;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -32,6 +33,7 @@ pub use ring::{Reader, Turn};
 pub(crate) use shared::shared;
 pub use shared::{Array, Ptr, Report};
 pub use stream::{Grid, Stream};
+pub(crate) use transfer::MODULE as TRANSFER_MODULE;
 
 use driver::Context;
 use memory::Pool;

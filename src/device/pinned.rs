@@ -1,30 +1,49 @@
 //! Page-locked host memory, the only kind that the device copies from and to at full speed.
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::ops::Range;
 
-use cudarc::driver::{result, sys};
-use datafusion::common::Result;
+use cudarc::driver::sys;
+use datafusion::common::{DataFusionError, Result, resources_err};
 
 use super::driver::{During, Handle, Queue};
+use super::shared::Ptr;
 
-/// A pinned block. Pinning takes half a millisecond a megabyte, so blocks are kept for good.
+const HUGE_PAGE: usize = 2 << 20;
+
+/// A pinned block. Pinning takes a third of a millisecond a megabyte, so blocks are kept for good.
 pub(super) struct Pinned {
     start: Handle<u8>,
+    on_device: Ptr<u8>,
     len: usize,
 }
 
 impl Pinned {
     pub(super) fn try_new(len: usize) -> Result<Self> {
-        // SAFETY: the block is initialised before any reference to it is made.
+        let layout = Layout::from_size_align(len.next_multiple_of(HUGE_PAGE), HUGE_PAGE)
+            .map_err(|error| DataFusionError::External(error.into()))?;
+        // SAFETY: the block is never freed, and is initialised before any reference to it is made.
         let start = unsafe {
-            let start = result::malloc_host(len, 0)
-                .during("pin host memory")?
-                .cast::<u8>();
-            start.write_bytes(0, len);
+            let start = System.alloc(layout);
+            if start.is_null() {
+                return resources_err!("The host has no memory to pin");
+            }
+            // On huge pages, filling the block takes a quarter less time. It is only advice.
+            #[cfg(target_os = "linux")]
+            libc::madvise(start.cast(), layout.size(), libc::MADV_HUGEPAGE);
+            start.write_bytes(0, layout.size());
+            let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+            sys::cuMemHostRegister_v2(start.cast(), layout.size(), flags)
+                .during("pin host memory")?;
             start
         };
+        let mut on_device = 0;
+        // SAFETY: the driver writes one address.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut on_device, start.cast(), 0) }
+            .during("map host memory")?;
         Ok(Self {
             start: Handle(start),
+            on_device: Ptr::at(on_device),
             len,
         })
     }
@@ -55,6 +74,21 @@ impl Pinned {
         // SAFETY: the caller's promise.
         unsafe { sys::cuMemcpyDtoHAsync_v2(self.at(&range).cast(), from, range.len(), queue.raw()) }
             .during("copy to the host")
+    }
+
+    /// The address at which kernels see `range`.
+    pub(super) fn ptr(&self, range: &Range<usize>) -> Ptr<u8> {
+        self.on_device.offset(range.start)
+    }
+
+    /// The two halves, as blocks of their own.
+    pub(super) fn halves(self) -> [Self; 2] {
+        let len = self.len / 2;
+        [0, len].map(|at| Self {
+            start: Handle(self.start.0.wrapping_add(at)),
+            on_device: self.on_device.offset(at),
+            len,
+        })
     }
 
     fn at(&self, range: &Range<usize>) -> *mut u8 {

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! file or array ──► thread 0: slot A, slot B ──┐
-//!               ──► thread 1: slot A, slot B ──┼──► copy queues ──► device
+//!               ──► thread 1: slot A, slot B ──┼──► copy queue ──► device
 //!               ──► …                        ──┘
 //! ```
 //!
@@ -24,19 +24,17 @@ use super::memory::DeviceBuffer;
 use super::pinned::Pinned;
 use super::stream::Stream;
 
-const PIECE: usize = 2 << 20;
+const PIECE: usize = 1 << 20;
 /// Enough to fill a PCIe 5 link from the page cache.
 const MOST_THREADS: usize = 16;
-/// Copies on one queue leave gaps between them, which the others fill.
-const QUEUES: usize = 4;
-
 /// While one job prepares its transfer, the others keep the link busy.
 const TURNS: usize = 3;
 
 pub(super) struct Ring {
     threads: rayon::ThreadPool,
-    sends: Vec<Queue>,
-    receives: Vec<Queue>,
+    /// One each way: the copy engine is slow to switch between queues.
+    sends: Queue,
+    receives: Queue,
     slots: Vec<Mutex<Option<[Slot; 2]>>>,
     transfers: AtomicUsize,
     turns: Arc<Semaphore>,
@@ -48,11 +46,10 @@ struct Slot {
 }
 
 impl Slot {
-    fn try_new() -> Result<Self> {
-        Ok(Self {
-            pinned: Pinned::try_new(PIECE)?,
-            copied: Event::try_new()?,
-        })
+    fn try_pair() -> Result<[Self; 2]> {
+        let [first, second] = Pinned::try_new(2 * PIECE)?.halves();
+        let slot = |pinned| Event::try_new().map(|copied| Self { pinned, copied });
+        Ok([slot(first)?, slot(second)?])
     }
 
     /// The slot's first `len` bytes, once its last copy is done.
@@ -74,11 +71,10 @@ impl Ring {
             .start_handler(move |_| std::mem::forget(context.enter()))
             .build()
             .map_err(|error| DataFusionError::External(Box::new(error)))?;
-        let queues = || (0..QUEUES).map(|_| Queue::try_new()).collect::<Result<_>>();
         Ok(Self {
             threads,
-            sends: queues()?,
-            receives: queues()?,
+            sends: Queue::try_new()?,
+            receives: Queue::try_new()?,
             slots: (0..count).map(|_| Mutex::default()).collect(),
             transfers: AtomicUsize::new(0),
             turns: Arc::new(Semaphore::new(TURNS)),
@@ -114,19 +110,15 @@ impl Ring {
         results.into_iter().flatten().collect()
     }
 
-    fn with_slots(
-        &self,
-        queues: &[Queue],
-        work: impl FnOnce(&mut [Slot; 2], Queue) -> Result<()>,
-    ) -> Result<()> {
+    fn with_slots(&self, work: impl FnOnce(&mut [Slot; 2]) -> Result<()>) -> Result<()> {
         let thread = self.threads.current_thread_index().unwrap_or(0);
 
         let mut slots = self.slots[thread].lock();
         let slots = match &mut *slots {
             Some(slots) => slots,
-            empty => empty.insert([Slot::try_new()?, Slot::try_new()?]),
+            empty => empty.insert(Slot::try_pair()?),
         };
-        work(slots, queues[thread % QUEUES])
+        work(slots)
     }
 }
 
@@ -154,7 +146,8 @@ impl Reader<'_> {
     /// element's but the last.
     pub fn read(&self, from: &DeviceBuffer, mut consume: impl FnMut(&[u8])) -> Result<()> {
         let piece_len = |start: usize| PIECE.min(from.len() - start);
-        self.0.with_slots(&self.0.receives, |slots, queue| {
+        let queue = self.0.receives;
+        self.0.with_slots(|slots| {
             let request = |slot: &mut Slot, start: usize| {
                 if start >= from.len() {
                     return Ok(());
@@ -196,10 +189,11 @@ impl Stream<'_> {
         let ring = &self.device().ring;
         self.wait()?;
         let address = self.ptr::<u8>(to).0;
+        let queue = ring.sends;
         let send = |piece: usize| {
             let start = piece * PIECE;
             let len = PIECE.min(to.len() - start);
-            ring.with_slots(&ring.sends, |slots, queue| {
+            ring.with_slots(|slots| {
                 slots.swap(0, 1);
                 let room = slots[0].settled(len)?;
                 let first = parts.partition_point(|part| part.end <= start);
@@ -215,15 +209,13 @@ impl Stream<'_> {
                     )?;
                 }
                 // SAFETY: the slot is next touched after its event, and this stream holds `to`
-                // until it has waited, which it does behind the ring's queues.
+                // until it has waited, which it does behind the ring's queue.
                 unsafe { slots[0].pinned.send(0..len, address + start as u64, queue) }?;
                 slots[0].copied.record(queue)
             })
         };
         let sent = ring.map(to.len().div_ceil(PIECE), send).map(drop);
-        ring.sends
-            .iter()
-            .try_for_each(|queue| self.follow(*queue))?;
+        self.follow(queue)?;
         sent
     }
 

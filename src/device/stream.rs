@@ -116,7 +116,7 @@ impl<'a> Stream<'a> {
         self.device
     }
 
-    /// The number of kernels launched so far.
+    /// The number of kernels launched so far, apart from those that move tables.
     pub fn launches(&self) -> usize {
         self.launches.get()
     }
@@ -197,7 +197,7 @@ impl<'a> Stream<'a> {
             unsafe {
                 let from = values.as_ptr().cast::<u8>().add(offset);
                 from.copy_to_nonoverlapping(staging.bytes(room.clone()).as_mut_ptr(), room.len());
-                staging.send(room, to.offset(offset).0, self.enqueue())
+                self.transfer(staging.ptr(&room), to.offset(offset), room.len())
             }
         })
     }
@@ -209,7 +209,7 @@ impl<'a> Stream<'a> {
         self.through_staging(from.len(), |staging, room, offset| {
             // SAFETY: `room` is not in use, and is read only after the wait. The stream holds `from`.
             unsafe {
-                staging.receive(room.clone(), address.offset(offset).0, self.enqueue())?;
+                self.transfer(address.offset(offset), staging.ptr(&room), room.len())?;
                 self.wait()?;
                 bytes.extend_from_slice(staging.bytes(room));
             }
@@ -245,7 +245,16 @@ impl<'a> Stream<'a> {
     /// # Safety
     /// `arguments` must be of the type that the kernel takes, and must lead it only to memory whose
     /// address this stream gave out.
-    pub unsafe fn launch<A: Copy>(
+    pub unsafe fn launch<A: Copy>(&self, kernel: Kernel, grid: Grid, arguments: A) -> Result<()> {
+        self.launches
+            .set(self.launches.get() + usize::from(grid.blocks > 0));
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_uncounted(kernel, grid, arguments) }
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`].
+    pub(super) unsafe fn launch_uncounted<A: Copy>(
         &self,
         kernel: Kernel,
         grid: Grid,
@@ -255,7 +264,7 @@ impl<'a> Stream<'a> {
             return Ok(());
         }
         let function = self.device.function(kernel)?;
-        self.launches.set(self.launches.get() + 1);
+
         // SAFETY: the caller's promise. The driver refuses a shape that is out of range.
         unsafe {
             result::launch_kernel(

@@ -72,15 +72,36 @@ impl Source {
         Ok(Self { parts })
     }
 
+    /// The same parts, for one thread's many small reads of `range`. Threads that share a
+    /// descriptor fight over its cache line, which makes such reads three times as slow.
+    pub fn for_one_thread(&self, range: &Range<u64>) -> Self {
+        let parts = self.parts_within(range).map(|(range, content)| {
+            let own = match content {
+                Content::File(file) => Content::File(reopen(file)),
+                Content::Bytes(bytes) => Content::Bytes(bytes.clone()),
+            };
+            (range.clone(), own)
+        });
+        Self {
+            parts: parts.collect(),
+        }
+    }
+
+    fn parts_within(&self, wanted: &Range<u64>) -> impl Iterator<Item = &(Range<u64>, Content)> {
+        let first = self
+            .parts
+            .partition_point(|(range, _)| range.end <= wanted.start);
+        let end = wanted.end;
+        self.parts[first..]
+            .iter()
+            .take_while(move |(range, _)| range.start < end)
+    }
+
     /// Fills `room` from `offset` on. Bytes between the ranges that were opened are left alone.
     pub fn read(&self, offset: u64, room: &mut [u8]) -> Result<()> {
-        let end = offset + room.len() as u64;
-        let first = self.parts.partition_point(|(range, _)| range.end <= offset);
-        for (range, content) in self.parts[first..]
-            .iter()
-            .take_while(|(r, _)| r.start < end)
-        {
-            let (from, to) = (range.start.max(offset), range.end.min(end));
+        let wanted = offset..offset + room.len() as u64;
+        for (range, content) in self.parts_within(&wanted) {
+            let (from, to) = (range.start.max(offset), range.end.min(wanted.end));
             let room = &mut room[(from - offset) as usize..(to - offset) as usize];
             match content {
                 Content::File(file) => read_file(file, from, room)?,
@@ -91,6 +112,18 @@ impl Source {
         }
         Ok(())
     }
+}
+
+/// Through /proc, since the file's path may name another by now.
+#[cfg(target_os = "linux")]
+fn reopen(file: &Arc<File>) -> Arc<File> {
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+    File::open(format!("/proc/self/fd/{descriptor}")).map_or_else(|_| Arc::clone(file), Arc::new)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn reopen(file: &Arc<File>) -> Arc<File> {
+    Arc::clone(file)
 }
 
 #[cfg(unix)]

@@ -175,10 +175,12 @@ Status cuMemAllocFromPoolAsync(char** address, size_t size, void*, Stream*) {
 Status cuMemFreeAsync(char* address, Stream* stream) {
   return cuStreamSynchronize(stream), cuMemFree_v2(address);
 }
-Status cuMemHostAlloc(char** address, size_t size, unsigned) {
+Status cuMemHostRegister_v2(char* address, size_t size, unsigned) {
   Call call;
-  *address = reinterpret_cast<char*>(emulator::map_guarded(size, 256));
-  return pinned_memory[*address] = size, SUCCESS;
+  return pinned_memory[address] = size, SUCCESS;
+}
+Status cuMemHostGetDevicePointer_v2(char** on_device, char* address, unsigned) {
+  return *on_device = address, SUCCESS;
 }
 
 Status cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {

@@ -19,22 +19,35 @@ struct Expansion {
   Group own;
   u32 first_slot;    // In the output.
   u32 first_stored;  // In the page.
-  u32 stored;
+  u32 stored, slot_count;
   u8* out;
   u32* unpacked;
 
   // Gives each selected entry `load(index among the tile's stored values)`, or zero if it is null.
-  template <class T, class Load>
-  DEVICE void write(Load load) const {
-    constexpr u32 BATCH = sizeof(T) <= 8 ? 8 : 64 / sizeof(T);
+  // The warp calls `prepare(first, end)` before it loads the values in that range.
+  template <class T, class Load, class Prepare>
+  DEVICE void write(Load load, Prepare prepare) const {
+    constexpr u32 BATCH = sizeof(T) <= 8 ? 4 : 32 / sizeof(T), STEP = 4 * WARP;
     T* slots = reinterpret_cast<T*>(out) + first_slot;
     u32 entries = tile.entries(), bit = 1u << lane();
-    for (u32 first = 0; first * WARP < entries; first += BATCH) {
+    bool is_plain = stored == TILE && slot_count == TILE;
+    for (u32 first = 0; first < entries; first += BATCH * WARP) {
+      if (first % STEP == 0) {
+        u32 end = first + STEP < TILE ? groups[(first + STEP) / WARP].first_stored : stored;
+        prepare(groups[first / WARP].first_stored, end);
+      }
       T values[BATCH];
+      if (is_plain) {
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) values[i] = load(first + i * WARP + lane());
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) slots[first + i * WARP + lane()] = values[i];
+        continue;
+      }
       u32 places[BATCH];
 #pragma unroll
       for (u32 i = 0; i < BATCH; i++) {
-        Group group = groups[first + i];
+        Group group = groups[first / WARP + i];
         places[i] = group.slots & bit ? group.first_slot + __popc(group.slots & (bit - 1)) : ~0u;
         u32 index = group.first_stored + __popc(group.stored & (bit - 1));
         values[i] = group.slots & group.stored & bit ? load(index) : T{};
@@ -44,6 +57,11 @@ struct Expansion {
         if (places[i] != ~0u) slots[places[i]] = values[i];
       }
     }
+  }
+
+  template <class T, class Load>
+  DEVICE void write(Load load) const {
+    write<T>(load, [](u32, u32) {});
   }
 
   // The same for values of any width, with a lane for each byte. `find` gives a value's address.
@@ -81,8 +99,8 @@ struct Expansion {
   }
 
   // For a tile of nulls, whose page may hold nothing that can be read.
-  DEVICE void clear(u32 slots) const {
-    u32 width = tile.leaf.width;
+  DEVICE void clear() const {
+    u32 width = tile.leaf.width, slots = slot_count;
     u8* bytes = out + usize(first_slot) * width;
     if (width % 4) {
       for (u32 at = lane(); at < slots * width; at += WARP) bytes[at] = 0;
@@ -199,12 +217,14 @@ struct Expansion {
         }
       });
     }
-    if (tile.leaf.conversion == Conversion::TextView &&
-        !is_ascii(text + starts[0], starts[stored] - starts[0] - gap)) {
+    // Checked a few at a time, so that the text is still in the cache when its views are made.
+    auto check = [&](u32 begin, u32 end) {
       constexpr u32 LONG = 256;
+      if (tile.leaf.conversion != Conversion::TextView || begin == end) return;
+      if (is_ascii(text + starts[begin], starts[end] - starts[begin] - gap)) return;
       bool is_valid = true;
-      for (u32 first = 0; first < stored; first += WARP) {
-        u32 own = min(first + lane(), stored), own_size = own < stored ? size(own) : 0;
+      for (u32 first = begin; first < end; first += WARP) {
+        u32 own = min(first + lane(), end), own_size = own < end ? size(own) : 0;
         if (own_size < LONG) is_valid &= is_utf8(text + starts[own], own_size);
         for (u32 left = ballot(own_size >= LONG); left; left &= left - 1) {
           u32 string = first + __ffs(left) - 1;
@@ -212,20 +232,22 @@ struct Expansion {
         }
       }
       if (!is_valid) tile.fail(Fault::Utf8);
-    }
+    };
     // Text that lies in no window is empty.
     u32 window = 0, offset = 0;
     for (u32 i = 0; i < tile.batch.window_count; i++) {
       usize into = text - tile.batch.windows[i].start;
       if (into < min(tile.batch.windows[i].size, WINDOW_STRIDE)) window = i, offset = into;
     }
-    write<View>([=](u32 index) {
-      return make_view(text + starts[index], size(index), window, offset + starts[index]);
-    });
+    write<View>(
+        [=](u32 index) {
+          return make_view(text + starts[index], size(index), window, offset + starts[index]);
+        },
+        check);
   }
 };
 
-KERNEL(TILE_THREADS, 4) expand_tiles(Batch batch) {
+KERNEL(TILE_THREADS, 5) expand_tiles(Batch batch) {
   __shared__ Group groups[TILE_WARPS][WARP];
   __shared__ u32 unpacked[TILE_WARPS][TILE + 1];
   if (Tile::of_warp(batch) >= batch.end_tile) return;
@@ -255,13 +277,14 @@ KERNEL(TILE_THREADS, 4) expand_tiles(Batch batch) {
                          first_slot,
                          first_stored,
                          stored,
+                         totals >> 16,
                          global(output.values),
                          unpacked[warp_in_block()]};
   if (output.validity) expansion.merge(output.validity, masks.stored);
   if (tile.leaf.conversion == Conversion::Bit) {
     if (stored) expansion.booleans();
   } else if (!stored) {
-    expansion.clear(totals >> 16);
+    expansion.clear();
   } else if (tile.page.encoding == Encoding::Dictionary) {
     expansion.gather();
   } else if (tile.leaf.is_byte_array) {

@@ -17,6 +17,9 @@ use crate::format::parquet::selection::ParquetSelection;
 use crate::format::read::in_file;
 use crate::format::source::Source;
 
+/// A chunk with more pages than this is worth a descriptor of its own.
+const FEW_PAGES: usize = 4;
+
 /// A selection whose bytes can be read.
 pub struct OpenSelection {
     selection: ParquetSelection,
@@ -241,8 +244,17 @@ impl OpenSelection {
         let mut window = Vec::new();
         for extent in &wanted.extents {
             let (mut offset, mut number) = (extent.bytes.start, extent.first_page);
+            let mut own_source = None;
             while offset < extent.bytes.end {
-                let header = self.header(offset..extent.bytes.end, &mut window);
+                let rest = offset..extent.bytes.end;
+                if number == extent.first_page + FEW_PAGES && own_source.is_none() {
+                    own_source = Some(self.source.for_one_thread(&rest));
+                }
+                let header = Self::header(
+                    own_source.as_ref().unwrap_or(&self.source),
+                    rest,
+                    &mut window,
+                );
                 let page = StoredPage {
                     offset,
                     header: header.map_err(|e| named(number, e))?,
@@ -276,13 +288,13 @@ impl OpenSelection {
         Ok(chunk)
     }
 
-    fn header(&self, within: Range<u64>, window: &mut Vec<u8>) -> Result<PageHeader> {
+    fn header(source: &Source, within: Range<u64>, window: &mut Vec<u8>) -> Result<PageHeader> {
         let left = within.end - within.start;
         // Only a header with long statistics needs a second read.
         let mut len = 256;
         loop {
             window.resize(left.min(len) as usize, 0);
-            self.source.read(within.start, window)?;
+            source.read(within.start, window)?;
             match PageHeader::parse(window)? {
                 Some(header) if u64::from(header.header_size + header.stored_size) <= left => {
                     return Ok(header);
