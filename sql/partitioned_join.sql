@@ -13,7 +13,8 @@ set datafusion.optimizer.hash_join_single_partition_threshold = 0;
 set datafusion.optimizer.hash_join_single_partition_threshold_rows = 0;
 
 -- Of the returns' 10 row groups, 8 are pruned. The sales go from GpuScanExec to GpuPartitionExec.
+-- The GPU has no gcd, so the join itself is DataFusion's. Without that, it needs no partitions.
 explain analyze
 select count(*) as returned, sum(cents) as cents
-from 'returns.parquet' r join 'sales.parquet' s on r.id = s.id
+from 'returns.parquet' r join 'sales.parquet' s on r.id = s.id and gcd(cents, day) > 0
 where day >= 8;

@@ -2,6 +2,7 @@
 
 pub use crate::array::Bitmap;
 pub use crate::compute::codec::{Codec, Compressed, decompress, describe_fault};
+pub use crate::compute::expr::Program;
 pub use crate::compute::gather::gather;
 pub use crate::compute::nulls::{AndedMasks, MaskSegment, MaskTable, superimpose_nulls};
 pub use crate::compute::partition::{partition, scatter_map};
@@ -27,6 +28,12 @@ pub static MODULES: &[&Module] = &[
     &crate::compute::codec::SNAPPY_MODULE,
     &crate::compute::codec::TILES_MODULE,
     &crate::compute::codec::ZSTD_MODULE,
+    &crate::compute::concat::MODULE,
+    &crate::compute::group::MODULE,
+    &crate::compute::pairs::MODULE,
+    &crate::compute::reduce::MODULE,
+    &crate::compute::select::MODULE,
+    &crate::compute::sort::MODULE,
     &decode::OPEN,
     &decode::LEVELS,
     &decode::TEXT,

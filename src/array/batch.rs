@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::{Result, assert_or_internal_err, exec_err};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
@@ -16,6 +16,7 @@ use crate::device::{Device, Stream};
 
 /// About how much is brought to the host at a time.
 const DOWNLOAD_BYTES: usize = 16 << 20;
+const ROW_TOO_LARGE: &str = "One row holds more than 2 GiB of strings in one column";
 
 /// Columns of equal length on one device: the counterpart of a [`RecordBatch`].
 #[derive(Clone, Debug)]
@@ -50,6 +51,13 @@ impl DeviceBatch {
             columns: columns.into(),
             num_rows,
         })
+    }
+
+    /// A batch of intermediate results.
+    pub(crate) fn unnamed(stream: &Stream, columns: Vec<DeviceArray>, rows: usize) -> Result<Self> {
+        let field = |column: &DeviceArray| Field::new("", column.data_type.clone(), true);
+        let schema = Arc::new(Schema::new(columns.iter().map(field).collect_vec()));
+        Self::try_new(Arc::clone(stream.device()), schema, columns, rows)
     }
 
     /// Copies `batch` to `device`.
@@ -154,6 +162,29 @@ impl DeviceBatch {
         self.download_windows(windows.collect_vec(), batch_size, 2)
     }
 
+    /// All the rows on the host, as part of a job.
+    pub(crate) fn download_on(
+        &self,
+        stream: &Stream,
+        batch_size: usize,
+    ) -> Result<Vec<RecordBatch>> {
+        let rows = self.num_rows;
+        match download::rows(stream, self, 0..rows, batch_size)? {
+            Downloaded::Batches(batches) => Ok(batches),
+            Downloaded::TooLarge if rows == 1 => exec_err!("{ROW_TOO_LARGE}"),
+            Downloaded::TooLarge => {
+                let halves = [
+                    self.slice(0, rows / 2),
+                    self.slice(rows / 2, rows - rows / 2),
+                ];
+                let halves = halves
+                    .iter()
+                    .map(|half| half.download_on(stream, batch_size));
+                halves.flatten_ok().collect()
+            }
+        }
+    }
+
     fn download_windows(
         self,
         windows: Vec<Range<usize>>,
@@ -168,9 +199,9 @@ impl DeviceBatch {
                 let only = |result| stream::iter([result]).boxed();
                 match batch.device.run(run).await {
                     Ok(Downloaded::Batches(batches)) => stream::iter(batches).map(Ok).boxed(),
-                    Ok(Downloaded::TooLarge) if rows.len() == 1 => only(exec_err!(
-                        "One row holds more than 2 GiB of strings in one column"
-                    )),
+                    Ok(Downloaded::TooLarge) if rows.len() == 1 => {
+                        only(exec_err!("{ROW_TOO_LARGE}"))
+                    }
                     Ok(Downloaded::TooLarge) => {
                         let middle = rows.start.midpoint(rows.end);
                         let halves = vec![rows.start..middle, middle..rows.end];

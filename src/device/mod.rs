@@ -96,6 +96,16 @@ impl Device {
         probe::card(ordinal).map(drop)
     }
 
+    /// What [`Device::probe`] would say, if that is known and costs nothing.
+    pub(crate) fn known_missing(ordinal: usize) -> Option<String> {
+        probe::known_missing(ordinal)
+    }
+
+    /// The bytes of memory that card `ordinal` has, or what [`Device::probe`] says.
+    pub(crate) fn memory_of(ordinal: usize) -> Result<usize, String> {
+        probe::card(ordinal).map(|card| card.attributes.memory)
+    }
+
     /// Whether this process has already paid for the card's context.
     #[doc(hidden)]
     pub fn is_warm(ordinal: usize) -> bool {

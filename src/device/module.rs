@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::CString;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use cudarc::driver::result::{function, module};
 use cudarc::driver::sys::{self, CUfunction_attribute as FunctionAttribute};
@@ -147,14 +147,19 @@ pub struct Kernel {
     pub(super) name: &'static str,
 }
 
-type ModuleSlot = Arc<Mutex<Option<Handle<sys::CUmod_st>>>>;
+#[derive(Default)]
+struct ModuleSlot {
+    loaded: OnceLock<Handle<sys::CUmod_st>>,
+    /// Held while compiling, so that threads that need the same module compile it once.
+    loading: Mutex<()>,
+}
 
 /// The modules and kernels that a device has loaded.
 pub(super) struct LoadedModules {
     nvrtc: Arc<Nvrtc>,
     architecture: u32,
     cache: KernelCache,
-    modules: Mutex<HashMap<usize, ModuleSlot>>,
+    modules: Mutex<HashMap<usize, Arc<ModuleSlot>>>,
     functions: RwLock<HashMap<(usize, &'static str), Handle<sys::CUfunc_st>>>,
 }
 
@@ -169,25 +174,27 @@ impl LoadedModules {
         }
     }
 
-    fn slot(&self, module: &'static Module) -> ModuleSlot {
+    fn slot(&self, module: &'static Module) -> Arc<ModuleSlot> {
         Arc::clone(self.modules.lock().entry(module.id()).or_default())
+    }
+
+    fn is_loaded(&self, module: &'static Module) -> bool {
+        self.slot(module).loaded.get().is_some()
     }
 
     fn load(&self, source: &'static Module) -> Result<Handle<sys::CUmod_st>> {
         let slot = self.slot(source);
-        // Held while compiling, so that threads that need the same module compile it once.
-        let mut slot = slot.lock();
-        if let Some(loaded) = *slot {
-            return Ok(loaded);
+        let _loading = slot.loading.lock();
+        if let Some(loaded) = slot.loaded.get() {
+            return Ok(*loaded);
         }
         let key = source.cache_key(&self.nvrtc, self.architecture);
         let compile = || source.compile(&self.nvrtc, self.architecture);
         let cubin = self.cache.get_or_compile(key, compile)?;
         // SAFETY: the image is NVRTC's output, whole.
         let loaded = unsafe { module::load_data(cubin.as_ptr().cast()) };
-        Ok(*slot.insert(Handle(
-            loaded.during(&format!("load {}", source.source.name))?,
-        )))
+        let loaded = Handle(loaded.during(&format!("load {}", source.source.name))?);
+        Ok(*slot.loaded.get_or_init(|| loaded))
     }
 }
 
@@ -196,14 +203,10 @@ impl Device {
     /// so this only saves a job that needs several from compiling them in turn.
     #[doc(hidden)]
     pub fn load_modules(&self, modules: &[&'static Module]) -> Result<()> {
-        let is_loaded = |module| {
-            self.modules
-                .slot(module)
-                .try_lock()
-                .is_some_and(|s| s.is_some())
-        };
         std::thread::scope(|scope| {
-            let missing = modules.iter().filter(|module| !is_loaded(module));
+            let missing = modules
+                .iter()
+                .filter(|module| !self.modules.is_loaded(module));
             let loads: Vec<_> = missing
                 .map(|module| {
                     scope.spawn(|| {
@@ -217,6 +220,20 @@ impl Device {
                     .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })
         })
+    }
+
+    /// Whether none of `modules` has yet to be loaded.
+    pub(crate) fn has_loaded(&self, modules: &[&'static Module]) -> bool {
+        modules.iter().all(|module| self.modules.is_loaded(module))
+    }
+
+    /// [`Device::load_modules`], off Tokio's workers.
+    pub(crate) async fn prepare(self: &Arc<Self>, modules: Vec<&'static Module>) -> Result<()> {
+        if self.has_loaded(&modules) {
+            return Ok(());
+        }
+        let device = Arc::clone(self);
+        super::off_runtime(move || device.load_modules(&modules)).await
     }
 
     pub(super) fn function(&self, kernel: Kernel) -> Result<sys::CUfunction> {

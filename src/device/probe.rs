@@ -1,7 +1,9 @@
 //! Finds out whether a card can be used, and if not, what is missing.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUresult};
@@ -42,8 +44,23 @@ impl From<DriverError> for Missing {
     }
 }
 
+static CARDS: Mutex<BTreeMap<usize, Result<Card, String>>> = Mutex::new(BTreeMap::new());
+
+/// What is missing, if that can be told without waking a driver or waiting for one.
+pub(super) fn known_missing(ordinal: usize) -> Option<String> {
+    static MAY_HAVE_DRIVER: LazyLock<bool> = LazyLock::new(|| {
+        ["/dev/nvidiactl", "/dev/dxg"]
+            .iter()
+            .any(|file| Path::new(file).exists())
+    });
+    if !*MAY_HAVE_DRIVER {
+        return card(ordinal).err();
+    }
+    let cards = CARDS.try_lock_for(Duration::from_micros(100))?;
+    cards.get(&ordinal)?.as_ref().err().cloned()
+}
+
 pub(super) fn card(ordinal: usize) -> Result<Card, String> {
-    static CARDS: Mutex<BTreeMap<usize, Result<Card, String>>> = Mutex::new(BTreeMap::new());
     let mut cards = CARDS.lock();
     let found = cards.entry(ordinal).or_insert_with(|| {
         examine(ordinal).map_err(|missing| match missing {

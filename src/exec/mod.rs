@@ -3,8 +3,16 @@
 //! Each node's `execute` gives host batches, so it is a valid plan on its own. A node that wants
 //! its input on the device calls [`execute_on_device`] instead of its child's `execute`.
 
+mod aggregate;
+mod filter;
+mod join;
+mod limit;
+mod operator;
 mod partition;
+mod projection;
 mod scan;
+mod sort;
+mod to_host;
 
 use std::sync::Arc;
 
@@ -15,8 +23,16 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
+pub(crate) use self::aggregate::Aggregate;
+pub(crate) use self::filter::Filter;
+pub(crate) use self::join::Join;
+pub(crate) use self::limit::Limit;
+pub(crate) use self::operator::{Flow, Operator, OperatorExec, modules_of};
 pub use self::partition::GpuPartitionExec;
+pub(crate) use self::projection::Projection;
 pub use self::scan::{GpuScanExec, Placement};
+pub(crate) use self::sort::Sort;
+pub(crate) use self::to_host::GpuToHostExec;
 use crate::array::DeviceBatch;
 use crate::device::Device;
 
@@ -40,6 +56,9 @@ pub trait DeviceExec {
 fn as_device_exec(plan: &dyn ExecutionPlan) -> Option<&dyn DeviceExec> {
     if let Some(scan) = plan.downcast_ref::<GpuScanExec>() {
         return Some(scan);
+    }
+    if let Some(operator) = plan.downcast_ref::<OperatorExec>() {
+        return Some(operator);
     }
     if let Some(partition) = plan.downcast_ref::<GpuPartitionExec>() {
         return Some(partition);

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, Statistics, internal_datafusion_err, internal_err};
 use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::{DataSource, DataSourceExec};
@@ -73,6 +73,26 @@ impl GpuScanExec {
             scan: Arc::new(scan),
             metrics: ExecutionPlanMetricsSet::new(),
         }))
+    }
+
+    /// `plan` with a stand-in for each scan that we read, decoded on the host for `reason`.
+    pub(crate) fn all_on_host(
+        plan: Arc<dyn ExecutionPlan>,
+        reason: &str,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let replaced = plan.transform_up(|node| {
+            Ok(
+                match Self::try_replace(&node, |_| Ok(Placement::Host(reason.into())))? {
+                    Some(scan) => Transformed::yes(Arc::new(scan) as _),
+                    None => Transformed::no(node),
+                },
+            )
+        });
+        replaced.data()
+    }
+
+    pub(crate) fn scan(&self) -> &Scan {
+        &self.scan
     }
 
     /// Why the files are decoded on the host, or `None` if they are decoded on the GPU.

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::physical_plan::ExecutionPlan;
 
-use super::place_scan;
-use crate::exec::{GpuPartitionExec, GpuScanExec};
+use super::placement::place_plan;
+use crate::exec::OperatorExec;
 use crate::options::{GpuMode, GpuOptions};
 
 /// Replaces the nodes of a finished plan with their GPU counterparts, as `gpu.mode` allows.
@@ -35,19 +35,15 @@ impl PhysicalOptimizerRule for GpuPlanRule {
         config: &ConfigOptions,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let options = GpuOptions::of(config);
-        if options.mode == GpuMode::Off {
+        let is_placed = plan.exists(|node| Ok(node.is::<OperatorExec>()))?;
+        if options.mode == GpuMode::Off || is_placed {
             return Ok(plan);
         }
-        let plan = plan.transform_up(|node| {
-            Ok(match counterpart(&node, &options)? {
-                Some(ours) => Transformed::yes(ours),
-                None => Transformed::no(node),
-            })
-        })?;
-        if !plan.transformed {
-            return Ok(plan.data);
+        let placed = place_plan(Arc::clone(&plan), &options)?;
+        if Arc::ptr_eq(&placed, &plan) {
+            return Ok(plan);
         }
-        SanityCheckPlan::new().optimize(plan.data, config)
+        SanityCheckPlan::new().optimize(placed, config)
     }
 
     fn name(&self) -> &str {
@@ -57,18 +53,4 @@ impl PhysicalOptimizerRule for GpuPlanRule {
     fn schema_check(&self) -> bool {
         true
     }
-}
-
-/// Our node for `node`, whose children have already been replaced.
-fn counterpart(
-    node: &Arc<dyn ExecutionPlan>,
-    options: &GpuOptions,
-) -> Result<Option<Arc<dyn ExecutionPlan>>> {
-    if let Some(scan) = GpuScanExec::try_replace(node, |scan| place_scan(scan, options))? {
-        return Ok(Some(Arc::new(scan)));
-    }
-    if let Some(partition) = GpuPartitionExec::try_replace(node.as_ref(), options.mode) {
-        return Ok(Some(Arc::new(partition)));
-    }
-    Ok(None)
 }

@@ -1,7 +1,11 @@
 //! The physical rules: which statistics the planner may believe, what moves to the device, and why
 //! something does not.
 
+mod cost;
 mod device;
+mod lift;
+mod lower;
+mod node;
 mod placement;
 mod statistics;
 

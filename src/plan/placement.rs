@@ -1,26 +1,38 @@
-//! Decides whether a scan is decoded on the device or the host.
+//! Decides what `gpu.mode` puts on the device.
+//!
+//! `auto` asks the cheapest questions first, so that a small query never wakes the driver. The cost
+//! of first use is weighed once, against what the whole query saves.
 
-use std::sync::LazyLock;
+use std::collections::BTreeMap;
 
-use datafusion::common::utils::get_available_parallelism;
-use datafusion::common::{ColumnStatistics, Result, plan_datafusion_err};
+use arrow::datatypes::Schema;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Result, not_impl_err, plan_datafusion_err};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
-use crate::device::Device;
-use crate::exec::Placement;
+use super::cost::{COMPILING_SECONDS, STARTING_SECONDS, saving, scan_saving};
+use super::lower::lower;
+use super::node::{Plan, files_of};
+use crate::device::{Device, Module};
+use crate::exec::{GpuScanExec, Placement, modules_of};
+use crate::internals::MODULES;
 use crate::options::{GpuMode, GpuOptions};
 use crate::scan::Scan;
 
-/// File bytes that one core decodes in a second.
-const HOST_BYTES_PER_SECOND: f64 = 0.25e9;
-/// File bytes that the device reads, decodes and hands back to the host in a second.
-const DEVICE_BYTES_PER_SECOND: f64 = 8e9;
-/// What a scan on the device takes, however small.
-const DEVICE_LATENCY_SECONDS: f64 = 0.002;
-/// Making the context and loading the kernels, once in a process.
-const FIRST_USE_SECONDS: f64 = 0.7;
+const TOO_SMALL: &str = "too little is read for the GPU to be faster";
+const TOO_SMALL_TO_START: &str = "too little is read to pay for starting the GPU";
+const TOO_SMALL_TO_COMPILE: &str = "too little is read to pay for compiling the query's kernels";
+const NO_COLUMNS: &str = "no column is read";
 
-/// Finding this out reads files under /sys.
-static HOST_CORES: LazyLock<usize> = LazyLock::new(get_available_parallelism);
+/// The most rows that `auto` sends from a host operator to a device one.
+const MOST_UPLOADED_ROWS: usize = 1 << 20;
+/// An operator's state is copied once as it is put together, and the scans need room too.
+const SHARES_OF_MEMORY: usize = 3;
+/// What a row takes in a hash table or a sort, beside its columns.
+const ROW_OVERHEAD_BYTES: usize = 32;
+/// A guess at a string's view and bytes.
+const STRING_BYTES: usize = 32;
 
 /// Fails if `gpu.mode` is `force` and there is no device to force.
 pub fn check_forced_device(options: &GpuOptions) -> Result<()> {
@@ -31,72 +43,184 @@ pub fn check_forced_device(options: &GpuOptions) -> Result<()> {
         .map_err(|why| plan_datafusion_err!("gpu.mode is force, but {why}"))
 }
 
-/// Where to decode `scan`.
+/// Where to decode `scan`, in a session that has no rule for whole plans.
 pub fn place_scan(scan: &Scan, options: &GpuOptions) -> Result<Placement> {
     check_forced_device(options)?;
-    if let Err(missing) = Device::probe(options.device) {
+    if let Some(missing) = Device::known_missing(options.device) {
         return Ok(Placement::Host(missing));
     }
-    let columns = scan.file_columns();
-    if columns.is_empty() {
-        return Ok(Placement::Host("no column is read".into()));
+    let placement = Policy::new(options, usize::MAX).place(scan);
+    Ok(match placement {
+        Placement::Device(ordinal) if options.mode == GpuMode::Auto => {
+            if !Device::is_warm(ordinal) && scan_saving(scan, false) <= STARTING_SECONDS {
+                warm(ordinal, Vec::new);
+                return Ok(Placement::Host(TOO_SMALL_TO_START.into()));
+            }
+            Device::probe(ordinal).map_or_else(Placement::Host, |()| placement)
+        }
+        other => other,
+    })
+}
+
+/// `plan` with our nodes in it.
+pub(super) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
+    let on_device = |memory| {
+        let policy = Policy::new(options, memory);
+        lower(&plan, &policy)?.finish(&policy)
+    };
+    let on_host = |reason: &str| GpuScanExec::all_on_host(plan.clone(), reason);
+    let (ordinal, most_saved) = (options.device, most_saved(&plan)?);
+    if options.mode == GpuMode::Force {
+        // Statements such as SHOW must work without a device, and so must the way back to `auto`.
+        return match check_forced_device(options) {
+            Ok(()) => on_device(usize::MAX),
+            Err(error) => most_saved.map_or(Ok(plan), |_| Err(error)),
+        };
     }
-    if options.mode == GpuMode::Auto {
-        let cores = HOST_CORES.min(scan.config().file_groups.len()).max(1);
-        let is_warm = Device::is_warm(options.device);
-        if let Some(reason) = why_host_is_faster(bytes_to_read(scan, &columns), cores, is_warm) {
-            return Ok(Placement::Host(reason.into()));
+    if let Some(missing) = most_saved.and_then(|_| Device::known_missing(ordinal)) {
+        return on_host(&missing);
+    }
+    let Some(most_saved) = most_saved.filter(|saved| *saved > 0.0) else {
+        return on_host(TOO_SMALL);
+    };
+    let was_warm = Device::is_warm(ordinal);
+    if !was_warm && most_saved <= STARTING_SECONDS {
+        warm(ordinal, || {
+            on_device(usize::MAX)
+                .map(|plan| modules_of(plan.as_ref()))
+                .unwrap_or_default()
+        });
+        return on_host(TOO_SMALL_TO_START);
+    }
+    let placed = match Device::memory_of(ordinal) {
+        Ok(memory) => on_device(memory)?,
+        Err(missing) => return on_host(&missing),
+    };
+    let (saved, modules) = (saving(&placed), modules_of(placed.as_ref()));
+    if saved <= 0.0 {
+        return Ok(placed);
+    }
+    if !was_warm && saved <= STARTING_SECONDS {
+        warm(ordinal, || modules);
+        return on_host(TOO_SMALL_TO_START);
+    }
+    // There is a usable card, but another program may hold all of it.
+    match Device::get_blocking(ordinal) {
+        Ok(device) if was_warm && saved <= COMPILING_SECONDS && !device.has_loaded(&modules) => {
+            warm(ordinal, || modules);
+            on_host(TOO_SMALL_TO_COMPILE)
+        }
+        Ok(_) => Ok(placed),
+        Err(error) => on_host(&error.strip_backtrace()),
+    }
+}
+
+/// The seconds saved if all of `plan` stayed on the device, or `None` if it has no scan of ours.
+fn most_saved(plan: &Plan) -> Result<Option<f64>> {
+    let mut total = None;
+    plan.apply(|node| {
+        if let Some(scan) = files_of(node).and_then(Scan::new) {
+            *total.get_or_insert(0.0) += scan_saving(&scan, true).max(0.0);
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(total)
+}
+
+/// Starts the device and loads `modules` in the background, for a query that only that held back.
+///
+/// A runtime that shuts down waits for this. So that a program with one query does not, the device
+/// is started only when a second is held back.
+fn warm(ordinal: usize, modules: impl FnOnce() -> Vec<&'static Module>) {
+    #[derive(PartialEq)]
+    enum Warming {
+        Wanted,
+        /// Or failed, and not to be tried again.
+        Running,
+    }
+    static WARMING: Mutex<BTreeMap<usize, Warming>> = Mutex::new(BTreeMap::new());
+    let Ok(runtime) = Handle::try_current() else {
+        return;
+    };
+    {
+        let mut warming = WARMING.lock();
+        let is_first = !warming.contains_key(&ordinal) && !Device::is_warm(ordinal);
+        let next = if is_first {
+            Warming::Wanted
+        } else {
+            Warming::Running
+        };
+        if warming.insert(ordinal, next) == Some(Warming::Running) || is_first {
+            return;
         }
     }
-    Ok(Placement::Device(options.device))
+    let modules = [MODULES, &modules()].concat();
+    runtime.spawn_blocking(move || {
+        match Device::get_blocking(ordinal).and_then(|device| device.load_modules(&modules)) {
+            Ok(()) => drop(WARMING.lock().insert(ordinal, Warming::Wanted)),
+            Err(error) => log::debug!("The GPU was not warmed: {error}"),
+        }
+    });
 }
 
-fn why_host_is_faster(bytes: f64, cores: usize, is_warm: bool) -> Option<&'static str> {
-    let host = bytes / (HOST_BYTES_PER_SECOND * cores as f64);
-    let device = DEVICE_LATENCY_SECONDS + bytes / DEVICE_BYTES_PER_SECOND;
-    if host <= device {
-        Some("too little is read for the GPU to be faster")
-    } else if !is_warm && host <= device + FIRST_USE_SECONDS {
-        Some("too little is read to pay for starting the GPU")
-    } else {
-        None
+/// What may go on a device that is taken to be warm.
+pub(super) struct Policy<'a> {
+    options: &'a GpuOptions,
+    /// The card's.
+    memory: usize,
+}
+
+impl<'a> Policy<'a> {
+    fn new(options: &'a GpuOptions, memory: usize) -> Self {
+        Self { options, memory }
     }
-}
 
-/// An estimate, before pruning: the files' sizes, times the share of `columns` in them, times
-/// the share of their rows that the limit lets through.
-fn bytes_to_read(scan: &Scan, columns: &[usize]) -> f64 {
-    let config = scan.config();
-    let files = config.file_groups.iter().flat_map(|group| group.iter());
-    let file_bytes: u64 = files.map(|file| file.effective_size()).sum();
+    pub(super) fn mode(&self) -> GpuMode {
+        self.options.mode
+    }
 
-    let statistics = config.statistics();
-    let width = config.file_schema().fields().len();
-    let stored = statistics.column_statistics.iter().take(width);
-    let size = |column: &ColumnStatistics| column.byte_size.get_value().copied();
-    let sizes: Option<Vec<usize>> = stored.map(size).collect();
-    let sizes = sizes.filter(|sizes| sizes.len() == width);
-    let sizes = sizes.unwrap_or_else(|| vec![1; width]);
-    let read: usize = columns.iter().map(|&column| sizes[column]).sum();
-    let column_share = read as f64 / sizes.iter().sum::<usize>().max(1) as f64;
+    pub(super) fn is_forced(&self) -> bool {
+        self.mode() == GpuMode::Force
+    }
 
-    let row_share = match (config.limit, statistics.num_rows.get_value()) {
-        (None, _) => 1.0,
-        (Some(limit), Some(&rows)) => (limit as f64 / rows.max(1) as f64).min(1.0),
-        (Some(_), None) => 0.0,
-    };
-    file_bytes as f64 * column_share * row_share
-}
+    pub(super) fn ordinal(&self) -> usize {
+        self.options.device
+    }
 
-#[cfg(test)]
-mod tests {
-    use super::why_host_is_faster;
+    /// Whether to run a subtree on the device, given that its rows then go to the host.
+    pub(super) fn pays(&self, subtree: &Plan) -> bool {
+        self.is_forced() || saving(subtree) > 0.0
+    }
 
-    #[test]
-    fn first_use_is_charged_only_to_a_cold_device() {
-        assert!(why_host_is_faster(1e3, 16, true).is_some());
-        assert!(why_host_is_faster(1e8, 4, false).is_some());
-        assert!(why_host_is_faster(1e8, 4, true).is_none());
-        assert!(why_host_is_faster(1e11, 4, false).is_none());
+    /// Where to decode a scan whose rows go to the host.
+    pub(super) fn place(&self, scan: &Scan) -> Placement {
+        if scan.file_columns().is_empty() {
+            Placement::Host(NO_COLUMNS.into())
+        } else if self.is_forced() || scan_saving(scan, false) > 0.0 {
+            Placement::Device(self.ordinal())
+        } else {
+            Placement::Host(TOO_SMALL.into())
+        }
+    }
+
+    /// Fails unless a host input of so many rows may be uploaded.
+    pub(super) fn check_upload(&self, rows: Option<usize>) -> Result<()> {
+        match self.is_forced() || rows.is_some_and(|rows| rows <= MOST_UPLOADED_ROWS) {
+            true => Ok(()),
+            false => not_impl_err!("an input on the host may be too large to send"),
+        }
+    }
+
+    /// Fails unless an operator may hold so many rows of `schema`.
+    pub(super) fn check_fits(&self, rows: Option<usize>, schema: &Schema) -> Result<()> {
+        let widths = schema.fields().iter();
+        let widths =
+            widths.map(|field| field.data_type().primitive_width().unwrap_or(STRING_BYTES));
+        let row_bytes = ROW_OVERHEAD_BYTES + widths.sum::<usize>();
+        let most_rows = (self.memory / SHARES_OF_MEMORY / row_bytes).min(i32::MAX as usize);
+        match self.is_forced() || rows.is_some_and(|rows| rows <= most_rows) {
+            true => Ok(()),
+            false => not_impl_err!("its state may not fit the GPU's memory"),
+        }
     }
 }

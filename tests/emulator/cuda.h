@@ -122,6 +122,14 @@ EMULATE_ATOMIC(atomicMin, old < value ? old : value)
 EMULATE_ATOMIC(atomicMax, old > value ? old : value)
 EMULATE_ATOMIC(atomicExch, value)
 
+template <class T>
+T atomicCAS(T* address, typename emulator::Same<T>::Type expected,
+            typename emulator::Same<T>::Type value) {
+  T old = *address;
+  if (old == expected) *address = value;
+  return old;
+}
+
 template <class A, class B>
 constexpr auto min(A left, B right) -> decltype(left + right) {
   using Both = decltype(left + right);
@@ -137,6 +145,13 @@ template <class T>
 T __ldg(const T* address) {
   return *address;
 }
+
+inline double sqrt(double value) { return __builtin_sqrt(value); }
+inline double floor(double value) { return __builtin_floor(value); }
+inline double ceil(double value) { return __builtin_ceil(value); }
+inline double trunc(double value) { return __builtin_trunc(value); }
+inline double round(double value) { return __builtin_round(value); }
+inline double fmod(double left, double right) { return __builtin_fmod(left, right); }
 
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __popcll(unsigned long long value) { return __builtin_popcountll(value); }

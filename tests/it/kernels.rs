@@ -17,12 +17,13 @@ fn every_kernel_file_is_a_listed_module() {
 }
 
 /// With `KERNEL_FOLDER` set, it leaves each module's sources and cubins there, for NVIDIA's tools.
-#[test]
+#[tokio::test]
 #[ignore = "needs the real NVRTC, and a process without the emulator"]
-fn nvrtc_compiles_every_module_for_turing_and_hopper() {
+async fn nvrtc_compiles_every_module_for_turing_and_hopper() {
+    let modules = [MODULES, &crate::operators::sample_modules().await].concat();
     for architecture in [75, 90] {
         let nvrtc = Nvrtc::find(13, architecture).expect("NVRTC is installed");
-        for module in MODULES {
+        for module in &modules {
             let cubin = module
                 .compile(&nvrtc, architecture)
                 .unwrap_or_else(|e| panic!("{e}"));

@@ -6,6 +6,7 @@ mod decoding;
 mod gpu;
 mod kernels;
 mod nulls;
+mod operators;
 mod partition;
 mod random;
 mod sql;

@@ -32,7 +32,7 @@ mod session;
 #[cfg(feature = "cli")]
 mod shell;
 mod store;
-mod support;
+pub mod support;
 mod tables;
 mod tpch;
 #[cfg(target_os = "linux")]

@@ -332,7 +332,8 @@ async fn a_join_with_either_side_partitioned_on_the_host_loses_no_row() {
         .into_iter()
         .cartesian_product(0..2)
     {
-        let sql = format!("select a.n, b.n from t a join t b on {keys}");
+        // The device has no `gcd`, so the join is DataFusion's.
+        let sql = format!("select a.n, b.n from t a join t b on {keys} and gcd(a.n, b.n) >= 0");
         let plan = ctx
             .sql(&sql)
             .await

@@ -218,7 +218,8 @@ mod with_a_device {
         };
         assert_scan("select b, a as c from t", Some(0), "3,1;4,2", false).await;
         assert_scan("select b from t limit 1", Some(0), "3", false).await;
-        assert_scan("select a + b from t", None, "4;6", true).await;
+        assert_scan("select a + b from t", Some(0), "4;6", false).await;
+        assert_scan("select gcd(a, b) from t", None, "1;2", true).await;
         folder.write("1.parquet", &batch([("a", integers([9]))]));
         assert_scan("select a, b from t", Some(0), "1,3;2,4;9,NULL", true).await;
     }

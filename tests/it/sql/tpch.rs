@@ -9,6 +9,7 @@ mod queries;
 use std::path::Path;
 
 use super::support::{Folder, Side, stock};
+use crate::operators::host_operators;
 
 on_both_sides!(every_query_equals_stock);
 
@@ -25,6 +26,11 @@ async fn every_query_equals_stock(side: Side) {
         let expected = queries::run(&stock, sql).await.unwrap();
         let outcome = queries::run(&ours, sql).await.unwrap();
         assert!(outcome.has_same_rows(&expected), "query {number}");
+        if side == Side::Device {
+            let plan = ours.sql(sql).await.unwrap().create_physical_plan().await;
+            let plan = plan.unwrap();
+            assert_eq!(host_operators(plan.as_ref()), [""; 0], "query {number}");
+        }
         let used = (outcome.pages_on_host > 0, outcome.pages_on_device > 0);
         assert_eq!(
             used,

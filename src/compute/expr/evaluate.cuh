@@ -1,0 +1,80 @@
+// What a generated kernel is made of. A thread evaluates all the expressions for one row, and a
+// warp writes one word of each bitmap. Bound by reading the columns.
+//
+// Nothing here knows DataFusion's errors. Where the answer is an error, or is not certain, a
+// function sets `fault`, and the host has the last word.
+#pragma once
+#include "dates.cuh"
+#include "evaluate_tables.cuh"
+#include "numbers.cuh"
+#include "text.cuh"
+
+template <class T>
+DEVICE T input(const Evaluate& job, u32 index, u32 row) {
+  return reinterpret_cast<const T*>(global(global(job.inputs)[index].values.slots.bytes))[row];
+}
+
+template <>
+DEVICE bool input(const Evaluate& job, u32 index, u32 row) {
+  return is_set(global(job.inputs)[index].values.slots, row);
+}
+
+template <>
+DEVICE Text input(const Evaluate& job, u32 index, u32 row) {
+  const Input& column = global(job.inputs)[index];
+  Text text = text_at(column.values, row);
+  text.buffer += column.first_buffer;
+  return text;
+}
+
+DEVICE bool has_input(const Evaluate& job, u32 index, u32 row) {
+  return is_set(global(job.inputs)[index].values.validity, row);
+}
+
+// A constant string's bytes, or a set's constants.
+struct Span {
+  u32 start, size;
+};
+
+template <class T>
+DEVICE T constant(const Evaluate& job, u32 index) {
+  return *reinterpret_cast<const T*>(global(job.constants) + 16 * index);
+}
+
+template <>
+DEVICE Text constant(const Evaluate& job, u32 index) {
+  Span span = constant<Span>(job, index);
+  return {job.constants + span.start, span.size, 0, span.start};
+}
+
+// Whether `value` is among the ascending constants that constant `index` spans.
+template <class T>
+DEVICE bool is_in(const Evaluate& job, u32 index, T value) {
+  Span set = constant<Span>(job, index);
+  u32 low = set.start;
+  for (u32 count = set.size; count > 1; count -= count / 2) {
+    if (!less(value, constant<T>(job, low + count / 2))) low += count / 2;
+  }
+  return set.size && equal(value, constant<T>(job, low));
+}
+
+template <class T>
+DEVICE void store_value(u8* slots, u32 row, u32 rows, T value) {
+  if (row < rows) reinterpret_cast<T*>(global(slots))[row] = value;
+}
+
+DEVICE void store_value(u8* slots, u32 row, u32 rows, bool value) {
+  store_bit(reinterpret_cast<u32*>(slots), row, rows, value);
+}
+
+DEVICE void store_value(u8* slots, u32 row, u32 rows, Text value) {
+  store_value(slots, row, rows, view_of(value));
+}
+
+// All 32 lanes must call it.
+template <class T>
+DEVICE void output(const Evaluate& job, u32 index, u32 row, T value, bool is_valid) {
+  Output to = global(job.outputs)[index];
+  store_value(to.slots, row, job.rows, is_valid ? value : T{});
+  if (to.validity) store_bit(to.validity, row, job.rows, is_valid);
+}

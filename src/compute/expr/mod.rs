@@ -1,0 +1,265 @@
+//! DataFusion's expressions, compiled at run time into one kernel.
+//!
+//! Literals are the kernel's arguments, so one shape compiles once and users' text never becomes
+//! source. The kernel computes the ordinary cases. For an error, or a rare case, it names the row
+//! and the host evaluates that, so errors are DataFusion's own.
+
+mod cast;
+mod constants;
+mod dates;
+mod functions;
+mod operators;
+mod writer;
+
+use std::sync::{Arc, OnceLock};
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{DataType, Schema};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::{Result, ScalarValue, assert_eq_or_internal_err};
+use datafusion::logical_expr::Operator;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::expressions::{Column, binary, case, lit};
+use datafusion::physical_plan::metrics::Count;
+use itertools::{Itertools, izip};
+
+use self::constants::Constants;
+use self::writer::Writer;
+use super::FLOATS;
+use super::column::{self, bitmap_bytes, row_count};
+use super::concat::concat;
+use super::values::{self, Kind, Values, flat_array, per_row, slot_bytes, text_windows};
+use crate::array::{DeviceArray, DeviceBatch, Layout};
+use crate::device::{Arena, Header, Module, Ptr, Report, Stream, shared, source};
+
+shared! {
+    TABLES = "evaluate_tables.cuh" includes "values_tables.cuh";
+
+    struct Input {
+        values: Values,
+        /// Where its buffers are among those that output strings point into.
+        first_buffer: u32,
+    }
+
+    struct Output {
+        slots: Ptr<u8>,
+        validity: Ptr<u32>,
+    }
+
+    struct Evaluate {
+        inputs: Ptr<Input>,
+        outputs: Ptr<Output>,
+        constants: Ptr<u8>,
+        fault: Ptr<u64>,
+        rows: u32,
+    }
+}
+
+static HEADERS: &[Header] = &[
+    TABLES,
+    source!("evaluate.cuh"),
+    source!("numbers.cuh"),
+    source!("text.cuh"),
+    source!("dates.cuh"),
+    FLOATS,
+    column::TABLES,
+    column::READERS,
+    values::TABLES,
+    values::READERS,
+];
+
+/// What the host evaluates at a time.
+const HOST_ROWS: usize = 8192;
+
+/// Expressions over one schema, ready to be evaluated together.
+pub struct Program {
+    exprs: Vec<Arc<dyn PhysicalExpr>>,
+    types: Vec<DataType>,
+    /// For those that are not plain columns, if there are any.
+    kernel: Option<Generated>,
+}
+
+struct Generated {
+    exprs: Vec<Arc<dyn PhysicalExpr>>,
+    /// Each result's type, and whether it can be null.
+    outputs: Vec<(DataType, bool)>,
+    /// The columns that are read.
+    inputs: Vec<usize>,
+    constants: Constants,
+    can_fault: bool,
+    text: String,
+    module: OnceLock<&'static Module>,
+}
+
+impl Program {
+    /// Fails with `NotImplemented` if the device cannot evaluate one of `exprs`.
+    pub fn try_new(exprs: Vec<Arc<dyn PhysicalExpr>>, schema: &Schema) -> Result<Self> {
+        let computed = exprs.iter().filter(|expr| !expr.is::<Column>());
+        let computed = computed.cloned().unique().collect_vec();
+        Ok(Self {
+            kernel: (!computed.is_empty())
+                .then(|| Writer::kernel(computed, schema))
+                .transpose()?,
+            types: exprs.iter().map(|e| e.data_type(schema)).try_collect()?,
+            exprs,
+        })
+    }
+
+    /// The type of each expression.
+    pub(crate) fn types(&self) -> &[DataType] {
+        &self.types
+    }
+
+    /// Whether some row could give an error.
+    pub(crate) fn can_fail(&self) -> bool {
+        self.kernel.as_ref().is_some_and(|kernel| kernel.can_fault)
+    }
+
+    /// The kernel's module, unless there is nothing to compute.
+    pub fn module(&self) -> Option<&'static Module> {
+        self.kernel.as_ref().map(Generated::module)
+    }
+
+    /// A column for each expression. `on_host` counts the batches that the host had to evaluate.
+    pub(crate) fn evaluate(
+        &self,
+        stream: &Stream,
+        batch: &DeviceBatch,
+        on_host: &Count,
+    ) -> Result<Vec<DeviceArray>> {
+        let mut computed = Vec::new();
+        if let Some(kernel) = &self.kernel {
+            let read = batch.project(&kernel.inputs)?;
+            let fault;
+            (computed, fault) = kernel.launch(stream, &read)?;
+            if let Some(Report { item: row, .. }) = fault {
+                // The row alone first: on a whole batch, the host also evaluates unused values.
+                kernel.on_host(stream, &read.slice(row as usize, 1))?;
+                on_host.add(1);
+                computed = kernel.on_host(stream, &read)?;
+            }
+        }
+        let computed_exprs = self.kernel.iter().flat_map(|kernel| &kernel.exprs);
+        let column = |expr: &Arc<dyn PhysicalExpr>| match expr.downcast_ref::<Column>() {
+            Some(column) => batch.columns().get(column.index()),
+            None => (izip!(computed_exprs.clone(), &computed))
+                .find_map(|(known, array)| (known == expr).then_some(array)),
+        };
+        let columns = self.exprs.iter().filter_map(column).cloned().collect_vec();
+        assert_eq_or_internal_err!(columns.len(), self.exprs.len());
+        Ok(columns)
+    }
+}
+
+impl Generated {
+    fn module(&self) -> &'static Module {
+        (self.module).get_or_init(|| Module::generated("expressions.cu", &self.text, HEADERS))
+    }
+
+    fn launch(
+        &self,
+        stream: &Stream,
+        read: &DeviceBatch,
+    ) -> Result<(Vec<DeviceArray>, Option<Report>)> {
+        let rows = read.num_rows();
+        // The error word goes along with the constants, as their first.
+        let constants = self.constants.upload(stream)?;
+        let fault = constants.slice(0..size_of::<u64>());
+        let mut text_buffers = vec![constants.clone()];
+        let mut inputs = Vec::new();
+        for column in read.columns() {
+            inputs.push(Input {
+                values: Values::of(stream, column)?,
+                first_buffer: text_buffers.len() as u32,
+            });
+            match &column.layout {
+                Layout::Views { data, .. } => text_buffers.extend_from_slice(data),
+                Layout::Strings { bytes, .. } => text_buffers.extend(text_windows(bytes)),
+                _ => {}
+            }
+        }
+
+        let (mut arena, mut places) = (Arena::default(), Vec::new());
+        for (data_type, is_nullable) in &self.outputs {
+            let validity = is_nullable.then(|| arena.reserve(bitmap_bytes(rows)));
+            places.push((arena.reserve(slot_bytes(data_type, rows)?), validity));
+        }
+        let memory = stream.alloc(arena.size())?;
+        let (mut outputs, mut arrays) = (Vec::new(), Vec::new());
+        for ((data_type, _), (slots, validity)) in izip!(&self.outputs, places) {
+            let (slots, validity) = (memory.slice(slots), validity.map(|at| memory.slice(at)));
+            outputs.push(Output {
+                slots: stream.ptr(&slots),
+                validity: validity.as_ref().map_or(Ptr::NULL, |bits| stream.ptr(bits)),
+            });
+            arrays.push(flat_array(data_type, rows, slots, validity, &text_buffers)?);
+        }
+
+        let job = Evaluate {
+            inputs: stream.table(&inputs)?,
+            outputs: stream.table(&outputs)?,
+            constants: stream.ptr(&constants),
+            fault: stream.ptr(&fault),
+            rows: row_count(rows)?,
+        };
+        // SAFETY: the source was written for these inputs, constants and outputs, in this order.
+        unsafe { stream.launch(self.module().kernel("evaluate"), per_row(rows), job) }?;
+        let fault = match self.can_fault {
+            true => Report::from_word(stream.read::<u64>(&fault)?[0]),
+            false => None,
+        };
+        Ok((arrays, fault))
+    }
+
+    fn on_host(&self, stream: &Stream, read: &DeviceBatch) -> Result<Vec<DeviceArray>> {
+        let exprs = self
+            .exprs
+            .iter()
+            .map(|expr| over_columns(expr, &self.inputs));
+        let exprs: Vec<_> = exprs.try_collect()?;
+        let mut results = Vec::new();
+        for rows in read.download_on(stream, HOST_ROWS)? {
+            let evaluate = |expr: &Arc<dyn PhysicalExpr>| -> Result<(&str, ArrayRef, bool)> {
+                Ok(("", expr.evaluate(&rows)?.into_array(rows.num_rows())?, true))
+            };
+            let columns: Vec<_> = exprs.iter().map(evaluate).try_collect()?;
+            let columns = RecordBatch::try_from_iter_with_nullable(columns)?;
+            results.push(DeviceBatch::upload_on(stream, &columns)?);
+        }
+        Ok(concat(stream, &results[0].schema(), &results)?
+            .columns()
+            .to_vec())
+    }
+}
+
+/// `expr` over only the `columns` of its input, among which are all that it reads.
+pub(crate) fn over_columns(
+    expr: &Arc<dyn PhysicalExpr>,
+    columns: &[usize],
+) -> Result<Arc<dyn PhysicalExpr>> {
+    let moved = Arc::clone(expr).transform_up(|expr| {
+        let moved = expr.downcast_ref::<Column>().and_then(|column| {
+            let index = columns.iter().position(|kept| *kept == column.index())?;
+            Some(Column::new(column.name(), index))
+        });
+        Ok(match moved {
+            Some(column) => Transformed::yes(Arc::new(column) as _),
+            None => Transformed::no(expr),
+        })
+    });
+    moved.data()
+}
+
+/// `key` as grouping and joining take it, with -0.0 made 0.0.
+pub(crate) fn as_key(
+    key: &Arc<dyn PhysicalExpr>,
+    schema: &Schema,
+) -> Result<Arc<dyn PhysicalExpr>> {
+    let (key, data_type) = (Arc::clone(key), key.data_type(schema)?);
+    if Kind::of_comparable(&data_type)? != Kind::Float {
+        return Ok(key);
+    }
+    let zero = lit(ScalarValue::new_zero(&data_type)?);
+    let is_zero = binary(Arc::clone(&key), Operator::Eq, Arc::clone(&zero), schema)?;
+    case(None, vec![(is_zero, zero)], Some(key))
+}

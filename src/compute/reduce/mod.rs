@@ -1,0 +1,251 @@
+//! Counts, sums, minima and maxima of columns by group. Each result can be reduced again with
+//! others of its kind, and none depends on the order of the rows.
+
+use arrow::datatypes::DataType;
+use datafusion::common::{Result, assert_eq_or_internal_err, assert_or_internal_err};
+use itertools::{Itertools, izip};
+
+use super::column::{self, bitmap_bytes, row_count};
+use super::group::Groups;
+use super::select::RowList;
+use super::values::{self, Kind, ROW_THREADS, Values, flat_array, per_row, slot_bytes};
+use super::{FLOATS, HOST_NAN};
+use crate::array::DeviceArray;
+use crate::device::{Arena, Array, Grid, Kernel, Module, Ptr, Stream, shared, source};
+
+shared! {
+    TABLES = "reduce_tables.cuh" includes "values_tables.cuh";
+    const ROWS_PER_THREAD: u32 = 8;
+    const DIGITS: u32 = 4;
+
+    pub(crate) enum Reducer: u32 {
+        /// The rows that are not null.
+        Count,
+        /// Of integers or decimals. It wraps around in their width, as DataFusion's does.
+        Sum,
+        /// Of doubles, into a state for [`round_float_sums`].
+        FloatSum,
+        MergeFloatSums,
+        Min,
+        Max,
+    }
+
+    struct Window {
+        lowest_bin: u32,
+        specials: u32,
+    }
+
+    struct FloatSum {
+        digits: Array<u64, 4>,
+        window: Window,
+    }
+
+    struct Task {
+        values: Values,
+        cells: Ptr<u64>,
+        /// For float sums, each group's.
+        windows: Ptr<Window>,
+        results: Ptr<u8>,
+        validity: Ptr<u32>,
+        cell_count: u32,
+        reducer: Reducer,
+    }
+
+    struct Reduce {
+        tasks: Ptr<Task>,
+        ids: Ptr<u32>,
+        count: u32,
+        rows: u32,
+        groups: u32,
+        /// A power of two.
+        copies: u32,
+    }
+
+    struct Round {
+        sums: Ptr<FloatSum>,
+        results: Ptr<f64>,
+        invalid: u64,
+        count: u32,
+    }
+}
+
+pub(crate) static MODULE: Module = Module {
+    source: source!("reduce.cu"),
+    headers: &[
+        TABLES,
+        source!("float_sum.cuh"),
+        FLOATS,
+        column::TABLES,
+        column::READERS,
+        values::TABLES,
+        values::READERS,
+    ],
+};
+static FIND_WINDOWS: Kernel = MODULE.kernel("find_windows");
+static ACCUMULATE: Kernel = MODULE.kernel("accumulate");
+static FOLD_COPIES: Kernel = MODULE.kernel("fold_copies");
+static WRITE_RESULTS: Kernel = MODULE.kernel("write_results");
+static ROUND_SUMS: Kernel = MODULE.kernel("round_sums");
+
+/// Groups are copied until they have this many cells, which the cache holds easily.
+const SPREAD_CELLS: usize = 1 << 14;
+const MOST_COPIES: usize = 1 << 10;
+const FLOAT_SUM: DataType = DataType::FixedSizeBinary(size_of::<FloatSum>() as i32);
+
+impl Reducer {
+    /// What reduces this one's results.
+    pub(crate) fn merger(self) -> Self {
+        match self {
+            Self::Count => Self::Sum,
+            Self::FloatSum => Self::MergeFloatSums,
+            other => other,
+        }
+    }
+
+    fn result_type(self, input: &DataType) -> DataType {
+        match self {
+            Self::Count => DataType::Int64,
+            Self::FloatSum => FLOAT_SUM,
+            _ => input.clone(),
+        }
+    }
+
+    pub(crate) fn accepts(self, input: &DataType) -> bool {
+        match self {
+            Self::Count => true,
+            Self::Sum => matches!(Kind::of(input), Ok(Kind::Signed | Kind::Unsigned)),
+            Self::FloatSum => *input == DataType::Float64,
+            Self::MergeFloatSums => *input == FLOAT_SUM,
+            Self::Min | Self::Max => Kind::of_comparable(input).is_ok(),
+        }
+    }
+
+    fn picks_row(self) -> bool {
+        matches!(self, Self::Min | Self::Max)
+    }
+
+    fn sums_floats(self) -> bool {
+        matches!(self, Self::FloatSum | Self::MergeFloatSums)
+    }
+
+    fn cell_count(self) -> usize {
+        match self {
+            Self::Count | Self::Min | Self::Max => 1,
+            _ => 1 + DIGITS as usize,
+        }
+    }
+}
+
+/// Reduces each column over `rows` rows, of which there must be some. A count needs no column.
+/// Without `groups`, there is one.
+pub(crate) fn reduce(
+    stream: &Stream,
+    columns: &[(Reducer, Option<&DeviceArray>)],
+    rows: usize,
+    groups: Option<&Groups>,
+) -> Result<Vec<DeviceArray>> {
+    let ids = groups.map(|groups| &groups.ids);
+    let fits = |(reducer, column): &(Reducer, Option<&DeviceArray>)| match column {
+        Some(column) => column.len == rows && reducer.accepts(&column.data_type),
+        None => *reducer == Reducer::Count,
+    };
+    assert_or_internal_err!(
+        rows > 0 && columns.iter().all(fits) && ids.is_none_or(|ids| ids.len() == rows),
+        "These columns cannot be reduced"
+    );
+    if columns.is_empty() {
+        return Ok(Vec::new());
+    }
+    let groups = ids.map_or(1, RowList::among);
+    let copies = (SPREAD_CELLS.min(rows / 16) / groups).clamp(1, MOST_COPIES);
+    let copies = 1 << copies.ilog2();
+
+    let (mut scratch, mut kept, mut places) = (Arena::default(), Arena::default(), Vec::new());
+    for &(reducer, column) in columns {
+        let data_type = match column {
+            _ if reducer.picks_row() => DataType::UInt32,
+            Some(column) => reducer.result_type(&column.data_type),
+            None => DataType::Int64,
+        };
+        let is_sum = reducer.cell_count() > 1;
+        let has_nulls = is_sum && column.is_some_and(|column| column.validity.is_some());
+        places.push((
+            scratch.reserve(reducer.cell_count() * groups * copies * size_of::<u64>()),
+            (reducer.sums_floats()).then(|| scratch.reserve(groups * size_of::<Window>())),
+            kept.reserve(slot_bytes(&data_type, groups)?),
+            has_nulls.then(|| kept.reserve(bitmap_bytes(groups))),
+            data_type,
+        ));
+    }
+    let scratch = stream.ptr::<u8>(&stream.alloc_zeroed(scratch.size())?);
+    let kept = stream.alloc(kept.size())?;
+    let (mut tasks, mut outputs) = (Vec::new(), Vec::new());
+    for (&(reducer, column), (cells, windows, results, validity, data_type)) in
+        izip!(columns, places)
+    {
+        let (results, validity) = (kept.slice(results), validity.map(|at| kept.slice(at)));
+        tasks.push(Task {
+            values: column.map_or(Ok(Values::NONE), |column| Values::of(stream, column))?,
+            cells: scratch.offset(cells.start).cast(),
+            windows: windows.map_or(Ptr::NULL, |at| scratch.offset(at.start).cast()),
+            results: stream.ptr(&results),
+            validity: validity.as_ref().map_or(Ptr::NULL, |bits| stream.ptr(bits)),
+            cell_count: reducer.cell_count() as u32,
+            reducer,
+        });
+        outputs.push((data_type, results, validity));
+    }
+
+    let job = Reduce {
+        tasks: stream.table(&tasks)?,
+        ids: ids.map_or(Ptr::NULL, |ids| ids.ptr(stream)),
+        count: tasks.len() as u32,
+        rows: row_count(rows)?,
+        groups: groups as u32,
+        copies: copies as u32,
+    };
+    let launch = |kernel, items: usize, per_block: u32| {
+        let blocks = items.div_ceil(per_block as usize) * tasks.len();
+        // SAFETY: each task's column has the rows and its reducer's type, and its cells and results
+        // have room for the groups that the ids are among.
+        unsafe { stream.launch(kernel, Grid::new(blocks, ROW_THREADS), job) }
+    };
+    if columns.iter().any(|(reducer, _)| reducer.sums_floats()) {
+        launch(FIND_WINDOWS, rows, ROW_THREADS * ROWS_PER_THREAD)?;
+    }
+    launch(ACCUMULATE, rows, ROW_THREADS * ROWS_PER_THREAD)?;
+    if copies > 1 {
+        launch(FOLD_COPIES, groups, ROW_THREADS / 32)?;
+    }
+    launch(WRITE_RESULTS, groups, ROW_THREADS)?;
+
+    let results = izip!(columns, outputs).map(|(column, (data_type, results, validity))| {
+        match column {
+            (reducer, Some(column)) if reducer.picks_row() => {
+                // SAFETY: each group has a row, so one was picked.
+                let best = unsafe { RowList::new(results, rows) };
+                Ok(best.take_arrays(stream, &[(*column).clone()])?.remove(0))
+            }
+            _ => flat_array(&data_type, groups, results, validity, &[]),
+        }
+    });
+    results.try_collect()
+}
+
+/// The doubles nearest to the results of [`Reducer::FloatSum`].
+pub(crate) fn round_float_sums(stream: &Stream, sums: &DeviceArray) -> Result<DeviceArray> {
+    assert_eq_or_internal_err!(sums.data_type, FLOAT_SUM);
+    let results = stream.alloc(sums.len * size_of::<f64>())?;
+    let job = Round {
+        sums: Values::of(stream, sums)?.slots.bytes.cast(),
+        results: stream.ptr(&results),
+        invalid: HOST_NAN,
+        count: row_count(sums.len)?,
+    };
+    // SAFETY: there is a result for each sum.
+    unsafe { stream.launch(ROUND_SUMS, per_row(sums.len), job) }?;
+    Ok(DeviceArray {
+        validity: sums.validity.clone(),
+        ..flat_array(&DataType::Float64, sums.len, results, None, &[])?
+    })
+}

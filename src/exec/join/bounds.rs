@@ -1,0 +1,51 @@
+//! Tells the probe side's scans the range of the build side's keys, so that they can prune by it.
+
+use std::sync::Arc;
+
+use datafusion::common::{Result, ScalarValue};
+use datafusion::logical_expr::Operator::{GtEq, LtEq};
+use datafusion::physical_expr::conjunction;
+use datafusion::physical_expr::expressions::{BinaryExpr, DynamicFilterPhysicalExpr, lit};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::joins::HashJoinExec;
+use itertools::{Itertools, izip};
+
+use super::{Expr, Join};
+use crate::array::{DeviceArray, DeviceBatch};
+use crate::compute::reduce::{Reducer, reduce};
+use crate::device::Stream;
+
+/// The filter that `join` would have filled.
+pub(super) fn filter_of(join: &HashJoinExec) -> Option<Arc<DynamicFilterPhysicalExpr>> {
+    let filter: Arc<dyn std::any::Any + Send + Sync> = join.dynamic_expressions_produced().pop()?;
+    filter.downcast().ok()
+}
+
+/// Sets the filter from the build side's `keys`. It must be done before the probe side starts, and
+/// replaces whatever an earlier run of the plan left.
+pub(super) fn publish(
+    join: &Join,
+    stream: &Stream,
+    keys: &[DeviceArray],
+    rows: usize,
+) -> Result<()> {
+    let Some(filter) = &join.dynamic_filter else {
+        return Ok(());
+    };
+    // The bounds of floats prove nothing to a scan.
+    let bounded = izip!(&join.on, keys).filter(|(_, key)| !key.data_type.is_floating());
+    let (mut reducers, mut comparisons) = (Vec::new(), Vec::new());
+    for ((_, probe_key), key) in bounded {
+        reducers.extend([(Reducer::Min, Some(key)), (Reducer::Max, Some(key))]);
+        comparisons.extend([(probe_key, GtEq), (probe_key, LtEq)]);
+    }
+    let bounds = DeviceBatch::unnamed(stream, reduce(stream, &reducers, rows, None)?, 1)?;
+    let bounds = bounds.download_on(stream, 1)?;
+    let terms = izip!(comparisons, bounds[0].columns()).map(|((key, op), bound)| {
+        let bound = ScalarValue::try_from_array(bound, 0);
+        bound.map(|bound| Arc::new(BinaryExpr::new(Arc::clone(key), op, lit(bound))) as Expr)
+    });
+    filter.update(conjunction(terms.try_collect::<_, Vec<_>, _>()?))?;
+    filter.mark_complete();
+    Ok(())
+}

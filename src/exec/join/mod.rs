@@ -1,0 +1,225 @@
+//! `GpuHashJoinExec`: builds one table of its left input, and streams the right past it. A join
+//! without keys is the same, with all left rows in one group.
+
+mod bounds;
+mod table;
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef};
+use datafusion::common::{JoinSide, JoinType, NullEquality, Result, not_impl_err};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
+use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter, build_join_schema};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use itertools::Itertools;
+
+use self::table::{Probed, Table};
+use super::DeviceBatchStream;
+use super::filter::Predicate;
+use super::operator::{Flow, Operator, Run, non_empty};
+use crate::array::DeviceBatch;
+use crate::compute::concat::{self, concat, detach};
+use crate::compute::expr::{Program, as_key};
+use crate::compute::values::Kind;
+use crate::compute::{group, pairs, reduce, select};
+use crate::device::{Module, Stream};
+
+type Expr = Arc<dyn PhysicalExpr>;
+
+pub(crate) struct Join {
+    join_type: JoinType,
+    on: Vec<(Expr, Expr)>,
+    build_keys: Program,
+    probe_keys: Program,
+    residual: Option<Residual>,
+    columns: Vec<ColumnIndex>,
+    nulls_match: bool,
+    /// Whether it is `NOT IN`, to which a null on either side may be a match.
+    is_null_aware: bool,
+    /// What the probe side's scans prune by.
+    dynamic_filter: Option<Arc<DynamicFilterPhysicalExpr>>,
+}
+
+/// A condition that pairs with equal keys must also meet.
+struct Residual {
+    predicate: Predicate,
+    columns: Vec<ColumnIndex>,
+    schema: SchemaRef,
+}
+
+impl Join {
+    pub(crate) fn of_hash_join(join: &HashJoinExec) -> Result<Self> {
+        let schemas = [join.left().schema(), join.right().schema()];
+        let projection = join.projection.as_deref();
+        let mut ours = Self::try_new(
+            &schemas,
+            join.join_type,
+            join.on(),
+            join.filter(),
+            projection,
+        )?;
+        ours.nulls_match = join.null_equality == NullEquality::NullEqualsNull;
+        ours.is_null_aware = join.null_aware;
+        // Bounds say nothing of nulls. A filter that is never filled prunes nothing.
+        if !(ours.nulls_match || ours.is_null_aware || ours.keeps_lone_probe_rows()) {
+            ours.dynamic_filter = bounds::filter_of(join);
+        }
+        Ok(ours)
+    }
+
+    pub(crate) fn try_new(
+        [left, right]: &[SchemaRef; 2],
+        join_type: JoinType,
+        on: &[(Expr, Expr)],
+        filter: Option<&JoinFilter>,
+        projection: Option<&[usize]>,
+    ) -> Result<Self> {
+        Kind::check_all(left)?;
+        if matches!(join_type, JoinType::Left | JoinType::Full) {
+            Kind::check_all(right)?;
+        }
+        let keys = |keys: Vec<&Expr>, schema: &Schema| {
+            let keys = keys.into_iter().map(|key| as_key(key, schema));
+            Program::try_new(keys.try_collect()?, schema)
+        };
+        let build_keys = keys(on.iter().map(|(key, _)| key).collect(), left)?;
+        let probe_keys = keys(on.iter().map(|(_, key)| key).collect(), right)?;
+        if build_keys.types() != probe_keys.types() {
+            return not_impl_err!("keys of different types are not supported");
+        }
+        let residual = filter.map(|filter| {
+            Predicate::try_new(filter.expression(), filter.schema()).map(|predicate| Residual {
+                predicate,
+                columns: filter.column_indices().to_vec(),
+                schema: Arc::clone(filter.schema()),
+            })
+        });
+        let (_, mut columns) = build_join_schema(left, right, &join_type);
+        if let Some(projection) = projection {
+            columns = projection.iter().map(|&i| columns[i].clone()).collect();
+        }
+        Ok(Self {
+            join_type,
+            on: on.to_vec(),
+            build_keys,
+            probe_keys,
+            residual: residual.transpose()?,
+            columns,
+            nulls_match: false,
+            is_null_aware: false,
+            dynamic_filter: None,
+        })
+    }
+
+    /// Whether the output is in the order of the probe side's rows.
+    pub(crate) fn keeps_probe_order(&self) -> bool {
+        use JoinType::*;
+        matches!(self.join_type, Inner | RightSemi | RightAnti | RightMark)
+    }
+
+    /// The side whose rows alone are the output, if that is not pairs.
+    pub(crate) fn only_side(&self) -> Option<JoinSide> {
+        use JoinType::*;
+        match self.join_type {
+            Inner | Left | Right | Full => None,
+            LeftSemi | LeftAnti | LeftMark => Some(JoinSide::Left),
+            RightSemi | RightAnti | RightMark => Some(JoinSide::Right),
+        }
+    }
+
+    fn keeps_lone_probe_rows(&self) -> bool {
+        use JoinType::*;
+        matches!(self.join_type, Right | Full | RightAnti | RightMark)
+    }
+
+    async fn start(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
+        let kept = run.map(run.all_partitions(0)?, |_, stream, batch| {
+            detach(stream, &batch)
+        });
+        let kept: Vec<DeviceBatch> = kept.try_collect().await?;
+        if kept.is_empty() && !self.keeps_lone_probe_rows() {
+            return Ok(stream::empty().boxed());
+        }
+        let build = move |run: &Run, stream: &Stream| {
+            let rows = stream.scope(move || concat(stream, &run.input_schema(0), &kept))?;
+            Table::try_new(self, run, stream, rows).map(Arc::new)
+        };
+        let table = run.clone().job(build).await?;
+
+        let probing = Arc::clone(&table);
+        let probed = run.map(run.all_partitions(1)?, move |run, stream, batch| {
+            probing.probe(run, stream, batch)
+        });
+        let (probing, rest_run) = (Arc::clone(&table), run.clone());
+        let probed = probed.map_ok(move |first| to_the_end(&probing, &rest_run, first));
+        let last = run.job(move |run, stream| table.finish(run, stream));
+        let last = last.map_ok(|batch| stream::iter(batch.map(Ok)));
+        Ok(probed
+            .try_flatten()
+            .chain(last.try_flatten_stream())
+            .boxed())
+    }
+}
+
+/// All the output for one probe batch. More is made only when the reader asks for it.
+fn to_the_end(table: &Arc<Table>, run: &Run, first: Probed) -> DeviceBatchStream {
+    let (table, run) = (Arc::clone(table), run.clone());
+    let later = stream::try_unfold(first.rest, move |rest| {
+        let (table, run) = (Arc::clone(&table), run.clone());
+        async move {
+            let Some(probe) = rest else { return Ok(None) };
+            let next = run
+                .job(move |run, stream| table.resume(run, stream, probe))
+                .await;
+            next.map(|next| Some((stream::iter(next.batches).map(Ok), next.rest)))
+        }
+    });
+    stream::iter(first.batches)
+        .map(Ok)
+        .chain(later.try_flatten())
+        .boxed()
+}
+
+impl Operator for Join {
+    fn name(&self) -> &'static str {
+        "GpuHashJoinExec"
+    }
+
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let mut on = self
+            .on
+            .iter()
+            .map(|(left, right)| format!("({left}, {right})"));
+        let mut details = vec![
+            ("join_type", self.join_type.to_string()),
+            ("on", format!("[{}]", on.join(", "))),
+        ];
+        details.extend((self.residual.iter()).map(|r| ("filter", r.predicate.expr.to_string())));
+        details.extend(self.is_null_aware.then(|| ("null_aware", "true".into())));
+        details
+    }
+
+    fn flow(&self) -> Flow {
+        Flow::Holding
+    }
+
+    fn modules(&self) -> Vec<&'static Module> {
+        let mut modules = vec![&concat::MODULE, &group::MODULE, &pairs::MODULE];
+        modules.extend(select::MODULES);
+        modules.extend(self.dynamic_filter.as_ref().map(|_| &reduce::MODULE));
+        modules.extend(
+            self.build_keys
+                .module()
+                .into_iter()
+                .chain(self.probe_keys.module()),
+        );
+        modules.extend(self.residual.iter().flat_map(|r| r.predicate.modules()));
+        modules
+    }
+
+    fn execute(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
+        Ok(non_empty(self.start(run).try_flatten_stream().boxed()))
+    }
+}

@@ -1,0 +1,243 @@
+//! The plan node around every device operator. An [`Operator`] has only its own work to write.
+
+mod run;
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{DataFusionError, Result, assert_eq_or_internal_err, internal_err};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::{Partitioning, PhysicalExpr};
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::coop::cooperative;
+use datafusion::physical_plan::execution_plan::reset_plan_states;
+use datafusion::physical_plan::metrics::{
+    BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet,
+};
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
+};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use itertools::Itertools;
+
+pub(super) use self::run::{Run, non_empty};
+use super::{DeviceBatchStream, DeviceExec, GpuScanExec, download, execute_on_device};
+use crate::device::{Device, Module};
+
+/// How an operator's output comes from its inputs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    /// Each partition from the same partition of its one input, batch by batch.
+    PerPartition,
+    /// One partition from all of its input's, batch by batch.
+    Merging,
+    /// One partition, and nothing until it holds all of its first input in some form.
+    Holding,
+}
+
+/// What a plan node does on the device.
+pub(crate) trait Operator: Send + Sync + 'static {
+    fn name(&self) -> &'static str;
+
+    /// What `EXPLAIN` says of it.
+    fn details(&self) -> Vec<(&'static str, String)>;
+
+    fn flow(&self) -> Flow;
+
+    /// The kernels that it usually needs, so that a query's are compiled side by side.
+    fn modules(&self) -> Vec<&'static Module>;
+
+    /// One partition of the output.
+    fn execute(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream>;
+}
+
+/// An [`Operator`] in a plan.
+#[derive(Clone)]
+pub(crate) struct OperatorExec {
+    operator: Arc<dyn Operator>,
+    inputs: Vec<Arc<dyn ExecutionPlan>>,
+    /// DataFusion's own plan for the same rows.
+    original: Arc<dyn ExecutionPlan>,
+    properties: Arc<PlanProperties>,
+    ordinal: usize,
+    metrics: ExecutionPlanMetricsSet,
+}
+
+impl OperatorExec {
+    pub(crate) fn new(
+        operator: Arc<dyn Operator>,
+        inputs: Vec<Arc<dyn ExecutionPlan>>,
+        original: Arc<dyn ExecutionPlan>,
+        properties: Arc<PlanProperties>,
+        ordinal: usize,
+    ) -> Self {
+        Self {
+            operator,
+            inputs,
+            original,
+            properties,
+            ordinal,
+            metrics: ExecutionPlanMetricsSet::new(),
+        }
+    }
+
+    pub(crate) fn flow(&self) -> Flow {
+        self.operator.flow()
+    }
+
+    async fn start(self, partition: usize, context: Arc<TaskContext>) -> Result<DeviceBatchStream> {
+        let device = Device::get(self.ordinal).await?;
+        device.prepare(modules_of(&self)).await?;
+        let counter = |name| MetricBuilder::new(&self.metrics).counter(name, partition);
+        let run = Run {
+            device,
+            ordinal: self.ordinal,
+            inputs: self.inputs.clone(),
+            schema: self.schema(),
+            context: Arc::clone(&context),
+            partition,
+            elapsed: MetricBuilder::new(&self.metrics).elapsed_compute(partition),
+            on_host: counter("batches_evaluated_on_host"),
+        };
+        let mut batches = Arc::clone(&self.operator).execute(run)?;
+        if self.flow() != Flow::Holding {
+            return Ok(batches);
+        }
+        let restarts = counter("restarts_on_host");
+        match batches.try_next().await {
+            Ok(None) => Ok(stream::empty().boxed()),
+            Ok(Some(first)) => Ok(stream::iter([Ok(first)]).chain(batches).boxed()),
+            // No row has left yet, and DataFusion has more memory and can spill.
+            Err(error) if matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)) => {
+                drop(batches);
+                log::warn!("{} starts again on the host: {error}", self.name());
+                restarts.add(1);
+                execute_on_device(self.on_host()?.as_ref(), 0, context, self.ordinal)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A fresh plan for the same rows, in one partition, that uses no device memory.
+    fn on_host(&self) -> Result<Arc<dyn ExecutionPlan>> {
+        let plan = reset_plan_states(Arc::clone(&self.original))?;
+        let plan = GpuScanExec::all_on_host(plan, "the GPU ran out of memory")?;
+        Ok(match plan.output_ordering().cloned() {
+            Some(order) => Arc::new(SortPreservingMergeExec::new(order, plan)),
+            None => Arc::new(CoalescePartitionsExec::new(plan)),
+        })
+    }
+}
+
+/// The kernels of all the operators in `plan`.
+pub(crate) fn modules_of(plan: &dyn ExecutionPlan) -> Vec<&'static Module> {
+    let own = plan.downcast_ref::<OperatorExec>();
+    let own = own.into_iter().flat_map(|exec| exec.operator.modules());
+    let below = plan.children().into_iter();
+    let all = own.chain(below.flat_map(|child| modules_of(child.as_ref())));
+    all.unique_by(|module| std::ptr::from_ref(*module))
+        .collect()
+}
+
+impl fmt::Debug for OperatorExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fmt_as(DisplayFormatType::Verbose, f)
+    }
+}
+
+impl DisplayAs for OperatorExec {
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let details = self.operator.details().into_iter();
+        let mut details = details.map(|(key, value)| format!("{key}={}", value.replace('\n', " ")));
+        match format {
+            DisplayFormatType::TreeRender => writeln!(f, "{}", details.join("\n")),
+            _ => write!(f, "{}: {}", self.name(), details.join(", ")),
+        }
+    }
+}
+
+impl DeviceExec for OperatorExec {
+    fn output_device(&self) -> Option<usize> {
+        Some(self.ordinal)
+    }
+
+    fn execute_on_device(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<DeviceBatchStream> {
+        let count = self.properties.partitioning.partition_count();
+        if partition >= count {
+            return internal_err!("{} has no partition {partition}", self.name());
+        }
+        let baseline = BaselineMetrics::new(&self.metrics, partition);
+        let batches = self.clone().start(partition, context).try_flatten_stream();
+        let counted = batches.inspect_ok(move |batch| baseline.record_output(batch.num_rows()));
+        Ok(counted.boxed())
+    }
+}
+
+impl ExecutionPlan for OperatorExec {
+    fn name(&self) -> &str {
+        self.operator.name()
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        self.inputs.iter().collect()
+    }
+
+    fn with_new_children(
+        self: Arc<Self>,
+        inputs: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        assert_eq_or_internal_err!(inputs.len(), self.inputs.len());
+        let mut properties = Arc::clone(&self.properties);
+        let partitioning = inputs[0].output_partitioning();
+        let count = partitioning.partition_count();
+        if self.flow() == Flow::PerPartition && count != properties.partitioning.partition_count() {
+            let properties = Arc::make_mut(&mut properties);
+            properties.partitioning = Partitioning::UnknownPartitioning(count);
+        }
+        let (operator, original) = (Arc::clone(&self.operator), Arc::clone(&self.original));
+        Ok(Arc::new(Self::new(
+            operator,
+            inputs,
+            original,
+            properties,
+            self.ordinal,
+        )))
+    }
+
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let batches = self.execute_on_device(partition, Arc::clone(&context))?;
+        let stream =
+            RecordBatchStreamAdapter::new(self.schema(), download(self, batches, &context));
+        Ok(Box::pin(cooperative(stream)))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+
+    fn apply_expressions(
+        &self,
+        f: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        self.original.apply_expressions(f)
+    }
+
+    fn benefits_from_input_partitioning(&self) -> Vec<bool> {
+        vec![false; self.inputs.len()]
+    }
+}

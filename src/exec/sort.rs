@@ -1,0 +1,126 @@
+//! `GpuSortExec`: sorts all its input into one partition, or keeps the first rows of that order.
+
+use std::sync::Arc;
+
+use arrow::compute::SortOptions;
+use arrow::datatypes::Schema;
+use datafusion::common::Result;
+use datafusion::physical_expr::LexOrdering;
+use futures::{StreamExt, TryFutureExt, stream};
+
+use super::DeviceBatchStream;
+use super::operator::{Flow, Operator, Run, non_empty};
+use crate::array::DeviceBatch;
+use crate::compute::concat::{self, concat, detach};
+use crate::compute::expr::Program;
+use crate::compute::select;
+use crate::compute::sort::{self, SortKeys};
+use crate::compute::values::Kind;
+use crate::device::{Module, Stream};
+
+/// A sample pays when a batch has this many times the rows that are wanted.
+const ROWS_FOR_SAMPLE: usize = 64;
+
+pub(crate) struct Sort {
+    order: LexOrdering,
+    keys: Program,
+    options: Vec<SortOptions>,
+    fetch: Option<usize>,
+}
+
+impl Sort {
+    pub(crate) fn try_new(
+        order: &LexOrdering,
+        fetch: Option<usize>,
+        input: &Schema,
+    ) -> Result<Self> {
+        Kind::check_all(input)?;
+        let keys = order.iter().map(|key| Arc::clone(&key.expr)).collect();
+        let keys = Program::try_new(keys, input)?;
+        for data_type in keys.types() {
+            Kind::of_comparable(data_type)?;
+        }
+        Ok(Self {
+            order: order.clone(),
+            options: order.iter().map(|key| key.options).collect(),
+            keys,
+            fetch,
+        })
+    }
+
+    /// The first rows of `batch` in order, as many as are wanted.
+    fn sorted(&self, run: &Run, stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {
+        let keys = self.keys.evaluate(stream, batch, &run.on_host)?;
+        let order =
+            SortKeys::try_new(stream, &keys, &self.options)?.sorted(run.batch_rows() / 64)?;
+        let wanted = order.len().min(self.fetch.unwrap_or(usize::MAX));
+        order.slice(0..wanted).take(stream, batch)
+    }
+
+    /// The same in memory of its own. The last of a sample's first rows cuts off most of the others
+    /// unsorted.
+    fn top(&self, run: &Run, stream: &Stream, mut batch: DeviceBatch) -> Result<DeviceBatch> {
+        let rows = batch.num_rows();
+        if let Some(wanted @ 1..) = self.fetch
+            && wanted < rows / ROWS_FOR_SAMPLE
+        {
+            let sampled = (rows * wanted).isqrt();
+            let best = self.sorted(run, stream, &batch.slice(0, sampled))?;
+            let cutoff = (self.keys).evaluate(stream, &best.slice(wanted - 1, 1), &run.on_host)?;
+            let rest = batch.slice(sampled, rows - sampled);
+            let keys = self.keys.evaluate(stream, &rest, &run.on_host)?;
+            let better = SortKeys::try_new(stream, &keys, &self.options)?.before(&cutoff)?;
+            batch = concat(
+                stream,
+                &batch.schema(),
+                &[best, better.take(stream, &rest)?],
+            )?;
+        }
+        detach(stream, &self.sorted(run, stream, &batch)?)
+    }
+
+    async fn sort_all(self: Arc<Self>, run: Run) -> Result<Option<DeviceBatch>> {
+        let (batches, schema) = (run.all_partitions(0)?, Arc::clone(&run.schema));
+        let sorted = if self.fetch.is_some() {
+            let top = move |run: &Run, stream: &Stream, batch| self.top(run, stream, batch);
+            run.merge(run.map(batches, top.clone()), true, top).await?
+        } else {
+            let kept = run.map(batches, |_, stream, batch| detach(stream, &batch));
+            let sort = move |run: &Run, stream: &Stream, all| self.sorted(run, stream, &all);
+            run.merge(kept, false, sort).await?
+        };
+        sorted.map(|batch| batch.with_schema(schema)).transpose()
+    }
+}
+
+impl Operator for Sort {
+    fn name(&self) -> &'static str {
+        "GpuSortExec"
+    }
+
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let fetch = self.fetch.map(|fetch| ("fetch", fetch.to_string()));
+        [("expr", format!("[{}]", self.order))]
+            .into_iter()
+            .chain(fetch)
+            .collect()
+    }
+
+    fn flow(&self) -> Flow {
+        Flow::Holding
+    }
+
+    fn modules(&self) -> Vec<&'static Module> {
+        let fixed = select::MODULES
+            .into_iter()
+            .chain([&concat::MODULE, &sort::MODULE]);
+        fixed.chain(self.keys.module()).collect()
+    }
+
+    fn execute(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
+        let batches = self
+            .sort_all(run)
+            .map_ok(|sorted| stream::iter(sorted.map(Ok)));
+        Ok(non_empty(batches.try_flatten_stream().boxed()))
+    }
+}

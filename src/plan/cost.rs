@@ -1,0 +1,90 @@
+//! Estimates of the time that the device saves. The rates are an H100's, beside Xeon cores.
+
+use std::sync::LazyLock;
+
+use datafusion::common::ColumnStatistics;
+use datafusion::common::utils::get_available_parallelism;
+
+use super::node::Plan;
+use crate::exec::{Flow, GpuScanExec, OperatorExec};
+use crate::scan::Scan;
+
+/// File bytes that one core, and the device, get through in a second.
+struct Rates {
+    core: f64,
+    device: f64,
+}
+
+/// For rows that are decoded and handed to the host.
+const DECODING: Rates = Rates {
+    core: 0.25e9,
+    device: 8e9,
+};
+/// For rows that go on into a join, an aggregate or a sort.
+const QUERYING: Rates = Rates {
+    core: 0.06e9,
+    device: 12e9,
+};
+/// What a scan on the device takes, however small.
+const SCAN_SECONDS: f64 = 0.002;
+/// The same for a join, an aggregate or a sort.
+const OPERATOR_SECONDS: f64 = 0.0005;
+/// Making the context and loading the kernels, once in a process.
+pub(super) const STARTING_SECONDS: f64 = 0.7;
+/// Compiling a query's own kernels, once for each shape.
+pub(super) const COMPILING_SECONDS: f64 = 0.3;
+
+/// Finding this out reads files under /sys.
+static HOST_CORES: LazyLock<usize> = LazyLock::new(get_available_parallelism);
+
+/// The seconds saved by reading `scan` on a warm device. With `stays`, so is what follows it.
+pub(super) fn scan_saving(scan: &Scan, stays: bool) -> f64 {
+    let rates = if stays { QUERYING } else { DECODING };
+    let cores = HOST_CORES.min(scan.config().file_groups.len()).max(1);
+    let bytes = bytes_to_read(scan);
+    bytes / (rates.core * cores as f64) - bytes / rates.device - SCAN_SECONDS
+}
+
+/// The seconds saved by all that `plan` does on a warm device.
+pub(super) fn saving(plan: &Plan) -> f64 {
+    fn below(plan: &Plan, stays: bool) -> f64 {
+        if let Some(scan) = plan.downcast_ref::<GpuScanExec>() {
+            return scan
+                .host_reason()
+                .map_or_else(|| scan_saving(scan.scan(), stays), |_| 0.0);
+        }
+        let flow = plan.downcast_ref::<OperatorExec>().map(OperatorExec::flow);
+        let holds = flow == Some(Flow::Holding);
+        let inputs = plan.children().into_iter();
+        let inputs: f64 = inputs
+            .map(|input| below(input, holds || stays && flow.is_some()))
+            .sum();
+        inputs - if holds { OPERATOR_SECONDS } else { 0.0 }
+    }
+    below(plan, false)
+}
+
+/// An estimate, before pruning: the files' sizes, times the share of the columns read in them, times
+/// the share of their rows that the limit lets through.
+fn bytes_to_read(scan: &Scan) -> f64 {
+    let (config, columns) = (scan.config(), scan.file_columns());
+    let files = config.file_groups.iter().flat_map(|group| group.iter());
+    let file_bytes: u64 = files.map(|file| file.effective_size()).sum();
+
+    let statistics = config.statistics();
+    let width = config.file_schema().fields().len();
+    let stored = statistics.column_statistics.iter().take(width);
+    let size = |column: &ColumnStatistics| column.byte_size.get_value().copied();
+    let sizes: Option<Vec<usize>> = stored.map(size).collect();
+    let sizes = sizes.filter(|sizes| sizes.len() == width);
+    let sizes = sizes.unwrap_or_else(|| vec![1; width]);
+    let read: usize = columns.iter().map(|&column| sizes[column]).sum();
+    let column_share = read as f64 / sizes.iter().sum::<usize>().max(1) as f64;
+
+    let row_share = match (config.limit, statistics.num_rows.get_value()) {
+        (None, _) => 1.0,
+        (Some(limit), Some(&rows)) => (limit as f64 / rows.max(1) as f64).min(1.0),
+        (Some(_), None) => 0.0,
+    };
+    file_bytes as f64 * column_share * row_share
+}

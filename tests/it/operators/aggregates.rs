@@ -1,0 +1,132 @@
+//! Aggregation, grouped and not.
+
+use std::sync::Arc;
+
+use arrow::array::Float64Array;
+use rand::prelude::*;
+
+use super::{Both, TINY_BATCHES, assert_on_device};
+use crate::gpu;
+use crate::random::seeded;
+use crate::sql::support::{Folder, Side, batch, integers, run};
+
+const FUNCTIONS: &str = "count(*), count(s), sum(n), sum(big), sum(uns), sum(x), sum(d), sum(wide), \
+    avg(n), avg(x), avg(d), min(big), max(uns), min(x), max(wide), min(phrase), max(s), min(dt), \
+    max(ts), bool_and(b), bool_or(b), count(*) filter (where b), sum(d) filter (where n > 90)";
+
+#[tokio::test]
+async fn every_function_by_every_kind_of_key() {
+    let both = Both::new(10, 1200).await;
+    both.on_device(&format!("select {FUNCTIONS} from t")).await;
+    both.on_device(&format!("select {FUNCTIONS} from m")).await;
+    both.on_device(&format!("select {FUNCTIONS} from t where id + 1 < 0"))
+        .await;
+    for keys in ["k", "id", "s, b, k"] {
+        both.on_device(&format!(
+            "select {keys}, {FUNCTIONS} from t group by {keys}"
+        ))
+        .await;
+    }
+    for keys in [
+        "phrase",
+        "edge",
+        "single, d",
+        "wide, tiny, dt, ts, uns",
+        "b",
+    ] {
+        both.on_device(&format!("select {keys}, count(*) from t group by {keys}"))
+            .await;
+        both.on_device(&format!("select distinct {keys} from m"))
+            .await;
+    }
+    both.on_device("select k, count(*) from t where id + 1 < 0 group by k")
+        .await;
+    both.on_device("select k, count(distinct s) from t group by k")
+        .await;
+    // Over Parquet, stock answers from bounds that leave NaN out.
+    both.on_device("select min(edge) < 0, max(edge) > 1e308 * 10, min(single), max(single) from m")
+        .await;
+}
+
+#[tokio::test]
+async fn partial_results_are_merged_along_the_way() {
+    let both = Both::new(11, 15_000).await;
+    run(&both.ours, TINY_BATCHES).await;
+    both.on_device("select dt, count(*), sum(x), max(s) from t group by dt")
+        .await;
+}
+
+/// The bits of each group's sum of `terms`, which are spread over `files` files.
+async fn float_sums(terms: &[(i64, f64)], files: usize) -> Vec<u64> {
+    let folder = Folder::new();
+    for (index, terms) in terms.chunks(terms.len().div_ceil(files)).enumerate() {
+        let values = Arc::new(Float64Array::from_iter_values(
+            terms.iter().map(|term| term.1),
+        ));
+        let rows = batch([
+            ("g", integers(terms.iter().map(|term| term.0))),
+            ("v", values),
+        ]);
+        folder.write(&format!("{index}.parquet"), &rows);
+    }
+    let sql = "select sum(v) from t group by g order by g";
+    let ran = run(&Side::Device.table(&folder).await, sql).await;
+    assert_on_device(&ran, sql);
+    let sums = ran
+        .rows()
+        .into_iter()
+        .map(|sum| sum.parse::<f64>().unwrap());
+    sums.map(f64::to_bits).collect()
+}
+
+#[tokio::test]
+async fn float_sums_have_the_same_bits_in_any_order() {
+    let rng = &mut seeded(12);
+    let mut term = |group| {
+        (
+            group,
+            rng.random_range(-1.0..1.0) * 2_f64.powi(rng.random_range(-90..90)),
+        )
+    };
+    let mut terms: Vec<_> = (0..3000).map(|row| term(row % 7)).collect();
+    let first = float_sums(&terms, 1).await;
+    for (group, bits) in (0..).zip(&first) {
+        let naive: f64 = terms.iter().filter(|t| t.0 == group).map(|t| t.1).sum();
+        assert!((f64::from_bits(*bits) / naive - 1.0).abs() < 1e-12);
+    }
+    for files in [2, 5, 30] {
+        terms.shuffle(&mut seeded(files as u64));
+        assert_eq!(float_sums(&terms, files).await, first);
+    }
+}
+
+#[tokio::test]
+async fn float_sums_are_right_at_the_edges() {
+    let (infinity, least) = (f64::INFINITY, f64::from_bits(1));
+    let cases: [(&[f64], f64); _] = [
+        (&[0.1; 10], 1.0),
+        (&[1e16, 1.0, -1e16], 1.0),
+        (&[least, least, -0.0], 2.0 * least),
+        (&[f64::MAX, f64::MAX], infinity),
+        (&[f64::MAX, -1.0], f64::MAX),
+        (&[-infinity, 3.0], -infinity),
+        (&[infinity, -infinity], f64::NAN),
+        (&[f64::NAN, 3.0], f64::NAN),
+        (&[-2.5, -0.25], -2.75),
+    ];
+    let terms = (0..)
+        .zip(cases)
+        .flat_map(|(group, case)| case.0.iter().map(move |v| (group, *v)));
+    let sums = float_sums(&terms.collect::<Vec<_>>(), 4).await;
+    assert_eq!(sums, cases.map(|case| case.1.to_bits()));
+}
+
+#[tokio::test]
+async fn a_float_sum_equals_itself_in_a_subquery() {
+    let both = Both::new(13, if gpu::is_emulated() { 600 } else { 600_000 }).await;
+    let sql = "with totals as (select n, sum(x / 0.7) as total from t group by n) \
+               select n from totals where total = (select max(total) from totals)";
+    for _ in 0..if gpu::is_emulated() { 3 } else { 100 } {
+        assert_eq!(run(&both.ours, sql).await.rows().len(), 1);
+    }
+}
