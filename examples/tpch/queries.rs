@@ -1,5 +1,6 @@
 //! Runs the 22 queries of sql/tpch, and compares their results.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,9 +8,10 @@ use arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
-use datafusion::physical_plan::{ExecutionPlan, collect};
+use datafusion::physical_plan::{ExecutionPlan, collect, displayable};
 use datafusion::prelude::SessionContext;
 use datafusion_cuda::GpuScanExec;
+use itertools::Itertools;
 
 macro_rules! queries {
     ($($number:literal)*) => {
@@ -29,10 +31,12 @@ const FLOAT_TOLERANCE: f64 = 1e-9;
 /// What one run of a query gave.
 #[derive(Default)]
 pub struct Outcome {
-    /// Sorted, since `ORDER BY` leaves ties in any order.
     pub rows: Vec<Vec<ScalarValue>>,
     /// From the SQL text to the last row on the host.
     pub time: Duration,
+    pub plan: Option<Arc<dyn ExecutionPlan>>,
+    /// Why rows left the device before the query's end.
+    pub operators_on_host: Vec<String>,
     pub scans_on_device: usize,
     /// The reason for each scan that was decoded on the host.
     pub scans_on_host: Vec<String>,
@@ -46,12 +50,17 @@ pub async fn run(ctx: &SessionContext, sql: &str) -> Result<Outcome> {
     let batches = collect(Arc::clone(&plan), ctx.task_ctx()).await?;
     let mut outcome = Outcome {
         time: start.elapsed(),
-        rows: sorted_rows(&batches)?,
+        rows: rows(&batches)?,
+        plan: Some(Arc::clone(&plan)),
         ..Outcome::default()
     };
     plan.apply(|node| {
         if let Some(scan) = node.downcast_ref::<GpuScanExec>() {
             outcome.add_scan(scan);
+        } else if node.name() == "GpuToHostExec" {
+            let line = displayable(node.as_ref()).one_line().to_string();
+            let reason = line.split_once("reason=").map_or("", |(_, reason)| reason);
+            outcome.operators_on_host.push(reason.trim().to_owned());
         }
         Ok(TreeNodeRecursion::Continue)
     })?;
@@ -60,7 +69,12 @@ pub async fn run(ctx: &SessionContext, sql: &str) -> Result<Outcome> {
 
 impl Outcome {
     pub fn has_same_rows(&self, other: &Self) -> bool {
-        let mut values = (self.rows.iter().flatten()).zip(other.rows.iter().flatten());
+        // `ORDER BY` leaves ties in any order.
+        let [ours, theirs] = [self, other].map(|outcome| {
+            let order = |a: &&Vec<_>, b: &&Vec<_>| a.partial_cmp(b).unwrap_or(Ordering::Equal);
+            outcome.rows.iter().sorted_by(order).flatten()
+        });
+        let mut values = ours.zip(theirs);
         self.rows.len() == other.rows.len()
             && values.all(|pair| match pair {
                 (ScalarValue::Float64(Some(a)), ScalarValue::Float64(Some(b))) => {
@@ -82,7 +96,7 @@ impl Outcome {
     }
 }
 
-fn sorted_rows(batches: &[RecordBatch]) -> Result<Vec<Vec<ScalarValue>>> {
+fn rows(batches: &[RecordBatch]) -> Result<Vec<Vec<ScalarValue>>> {
     let mut rows = Vec::new();
     for batch in batches {
         for row in 0..batch.num_rows() {
@@ -91,6 +105,5 @@ fn sorted_rows(batches: &[RecordBatch]) -> Result<Vec<Vec<ScalarValue>>> {
             rows.push(values.collect::<Result<Vec<_>>>()?);
         }
     }
-    rows.sort_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
     Ok(rows)
 }
