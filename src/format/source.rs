@@ -20,11 +20,13 @@ use super::read::{get_range, whole_bytes};
 const MERGED_GAP: u64 = 32 << 10;
 const CONCURRENT_REQUESTS: usize = 16;
 
+#[derive(Clone)]
 pub struct Source {
     /// Ascending, and apart.
     parts: Vec<(Range<u64>, Content)>,
 }
 
+#[derive(Clone)]
 enum Content {
     File(Arc<File>),
     Bytes(Bytes),
@@ -72,36 +74,29 @@ impl Source {
         Ok(Self { parts })
     }
 
-    /// The same parts, for one thread's many small reads of `range`. Threads that share a
-    /// descriptor fight over its cache line, which makes such reads three times as slow.
-    pub fn for_one_thread(&self, range: &Range<u64>) -> Self {
-        let parts = self.parts_within(range).map(|(range, content)| {
-            let own = match content {
-                Content::File(file) => Content::File(reopen(file)),
-                Content::Bytes(bytes) => Content::Bytes(bytes.clone()),
-            };
-            (range.clone(), own)
-        });
-        Self {
-            parts: parts.collect(),
+    /// The same parts, for one thread's many small reads. Threads that share a descriptor fight
+    /// over its cache line, which makes such reads three times as slow.
+    pub fn for_one_thread(&self) -> Self {
+        let mut last: Option<(&Arc<File>, Arc<File>)> = None;
+        let mut parts = self.parts.clone();
+        for ((_, own), (_, shared)) in parts.iter_mut().zip(&self.parts) {
+            if let (Content::File(own), Content::File(shared)) = (own, shared) {
+                last.take_if(|(known, _)| !Arc::ptr_eq(known, shared));
+                *own = Arc::clone(&last.get_or_insert_with(|| (shared, reopen(shared))).1);
+            }
         }
-    }
-
-    fn parts_within(&self, wanted: &Range<u64>) -> impl Iterator<Item = &(Range<u64>, Content)> {
-        let first = self
-            .parts
-            .partition_point(|(range, _)| range.end <= wanted.start);
-        let end = wanted.end;
-        self.parts[first..]
-            .iter()
-            .take_while(move |(range, _)| range.start < end)
+        Self { parts }
     }
 
     /// Fills `room` from `offset` on. Bytes between the ranges that were opened are left alone.
     pub fn read(&self, offset: u64, room: &mut [u8]) -> Result<()> {
-        let wanted = offset..offset + room.len() as u64;
-        for (range, content) in self.parts_within(&wanted) {
-            let (from, to) = (range.start.max(offset), range.end.min(wanted.end));
+        let end = offset + room.len() as u64;
+        let first = self.parts.partition_point(|(range, _)| range.end <= offset);
+        for (range, content) in self.parts[first..]
+            .iter()
+            .take_while(|(r, _)| r.start < end)
+        {
+            let (from, to) = (range.start.max(offset), range.end.min(end));
             let room = &mut room[(from - offset) as usize..(to - offset) as usize];
             match content {
                 Content::File(file) => read_file(file, from, room)?,

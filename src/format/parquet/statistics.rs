@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, make_comparator};
 use arrow::compute::SortOptions;
-use arrow::datatypes::{Field, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::stats::Precision;
 use datafusion::common::{Result, ScalarValue, Statistics};
 use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
@@ -24,11 +24,24 @@ pub fn file_statistics(
     table_schema: &SchemaRef,
 ) -> Result<Statistics> {
     let footer = metadata.metadata();
-    let mut statistics = DFParquetMetadata::statistics_from_parquet_metadata(footer, table_schema)?;
+    // A nested column has no bounds, and DataFusion is slow to find that out.
+    let flat = table_schema
+        .fields()
+        .iter()
+        .map(|field| match field.data_type().is_nested() {
+            true => Arc::new(Field::new(field.name(), DataType::Binary, true)),
+            false => Arc::clone(field),
+        });
+    let flat = Arc::new(Schema::new(flat.collect_vec()));
+    let mut statistics = DFParquetMetadata::statistics_from_parquet_metadata(footer, &flat)?;
     let groups = filled_row_groups(metadata);
     for (field, column) in (table_schema.fields().iter()).zip(&mut statistics.column_statistics) {
         // Writers estimate it.
         column.distinct_count = column.distinct_count.to_inexact();
+        if field.data_type().is_nested() {
+            *column = datafusion::common::ColumnStatistics::new_unknown();
+            continue;
+        }
         if metadata.schema().fields().find(field.name()).is_none() {
             continue;
         }

@@ -1,9 +1,13 @@
 //! Page headers. The parquet crate keeps its parser private, so this reads the few integers that
 //! are needed from Thrift's compact protocol, and skips the rest.
 
+use std::borrow::Cow;
+use std::ops::Range;
+
 use datafusion::common::{Result, exec_datafusion_err, exec_err, not_impl_err};
 
 use super::tables::{Encoding, LevelFormat};
+use crate::format::source::Source;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PageHeader {
@@ -29,9 +33,53 @@ pub(super) enum PageKind {
     Index,
 }
 
+/// Reads headers on one thread.
+pub(super) struct HeaderReader<'a> {
+    source: Cow<'a, Source>,
+    window: Vec<u8>,
+    reads: usize,
+}
+
+impl<'a> HeaderReader<'a> {
+    /// More reads than this are worth a descriptor of their own.
+    const FEW_READS: usize = 12;
+
+    pub(super) fn new(source: &'a Source) -> Self {
+        Self {
+            source: Cow::Borrowed(source),
+            window: Vec::new(),
+            reads: 0,
+        }
+    }
+
+    /// The header of the page that starts `within`, and must end there.
+    pub(super) fn read(&mut self, within: Range<u64>) -> Result<PageHeader> {
+        self.reads += 1;
+        if self.reads == Self::FEW_READS {
+            self.source = Cow::Owned(self.source.for_one_thread());
+        }
+        let left = within.end - within.start;
+        // Only a header with long statistics needs a second read.
+        let mut len = 256;
+        loop {
+            self.window.resize(left.min(len) as usize, 0);
+            self.source.read(within.start, &mut self.window)?;
+            match PageHeader::parse(&self.window)? {
+                Some(header)
+                    if u64::from(header.header_size) + u64::from(header.stored_size) <= left =>
+                {
+                    return Ok(header);
+                }
+                None if len < left => len *= 8,
+                _ => return exec_err!("it runs past the end of its column chunk"),
+            }
+        }
+    }
+}
+
 impl PageHeader {
     /// The header at the start of `bytes`, or `None` if it goes on past them.
-    pub(super) fn parse(bytes: &[u8]) -> Result<Option<Self>> {
+    fn parse(bytes: &[u8]) -> Result<Option<Self>> {
         let mut reader = Reader(bytes);
         let mut detail = Integers::default();
         let common = reader.integers(&mut |reader| {

@@ -10,15 +10,15 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::page_index::offset_index::PageLocation;
 
 use super::columns::{Columns, LeafColumn};
-use super::header::{PageHeader, PageKind};
+use super::header::{HeaderReader, PageHeader, PageKind};
 use super::on_host;
 use crate::device::Stream;
 use crate::format::parquet::selection::ParquetSelection;
 use crate::format::read::in_file;
 use crate::format::source::Source;
 
-/// A chunk with more pages than this is worth a descriptor of its own.
-const FEW_PAGES: usize = 4;
+/// The headers of a round are read in about this many tasks.
+const TASKS: usize = 16;
 
 /// A selection whose bytes can be read.
 pub struct OpenSelection {
@@ -216,11 +216,19 @@ impl OpenSelection {
 
     /// Reads the page headers of all of `selections`.
     pub fn locate(stream: &Stream, selections: Vec<Self>) -> Result<Vec<Arc<LocatedSelection>>> {
-        let chunks = selections
+        let chunks: usize = selections.iter().map(|open| open.chunks.len()).sum();
+        let each = chunks.div_ceil(TASKS).max(1);
+        let tasks = selections
             .iter()
-            .flat_map(|open| open.chunks.iter().map(move |c| (open, c)));
-        let walked = stream.map_in_parallel(&chunks.collect_vec(), |(open, c)| open.walk(c))?;
-        let mut walked = walked.into_iter();
+            .flat_map(|open| open.chunks.chunks(each).map(move |chunks| (open, chunks)));
+        let walked = stream.map_in_parallel(&tasks.collect_vec(), |(open, chunks)| {
+            let mut headers = HeaderReader::new(&open.source);
+            chunks
+                .iter()
+                .map(|chunk| open.walk(chunk, &mut headers))
+                .collect::<Result<Vec<_>>>()
+        })?;
+        let mut walked = walked.into_iter().flatten();
         let located = selections.into_iter().map(|open| LocatedSelection {
             chunks: walked.by_ref().take(open.chunks.len()).collect(),
             selection: open.selection,
@@ -230,7 +238,7 @@ impl OpenSelection {
         Ok(located.map(Arc::new).collect())
     }
 
-    fn walk(&self, wanted: &ChunkExtents) -> Result<Chunk> {
+    fn walk(&self, wanted: &ChunkExtents, headers: &mut HeaderReader) -> Result<Chunk> {
         let (group, leaf) = (wanted.group, wanted.leaf);
         let column = &self.columns.leaves[leaf];
         let named = |page, error| in_page(&self.selection, column, group, Some(page), error);
@@ -241,20 +249,12 @@ impl OpenSelection {
             pages: vec![],
             rows: OnceLock::new(),
         };
-        let mut window = Vec::new();
+
         for extent in &wanted.extents {
             let (mut offset, mut number) = (extent.bytes.start, extent.first_page);
-            let mut own_source = None;
+
             while offset < extent.bytes.end {
-                let rest = offset..extent.bytes.end;
-                if number == extent.first_page + FEW_PAGES && own_source.is_none() {
-                    own_source = Some(self.source.for_one_thread(&rest));
-                }
-                let header = Self::header(
-                    own_source.as_ref().unwrap_or(&self.source),
-                    rest,
-                    &mut window,
-                );
+                let header = headers.read(offset..extent.bytes.end);
                 let page = StoredPage {
                     offset,
                     header: header.map_err(|e| named(number, e))?,
@@ -286,23 +286,6 @@ impl OpenSelection {
             chunk.rows = rows.into();
         }
         Ok(chunk)
-    }
-
-    fn header(source: &Source, within: Range<u64>, window: &mut Vec<u8>) -> Result<PageHeader> {
-        let left = within.end - within.start;
-        // Only a header with long statistics needs a second read.
-        let mut len = 256;
-        loop {
-            window.resize(left.min(len) as usize, 0);
-            source.read(within.start, window)?;
-            match PageHeader::parse(window)? {
-                Some(header) if u64::from(header.header_size + header.stored_size) <= left => {
-                    return Ok(header);
-                }
-                None if len < left => len *= 8,
-                _ => return exec_err!("it runs past the end of its column chunk"),
-            }
-        }
     }
 
     /// Each page's rows, if the headers or the index tell them. An error comes with its page.
