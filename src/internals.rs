@@ -12,11 +12,12 @@ pub use crate::device::{
 pub use crate::exec::{DeviceBatchStream, download, execute_on_device, output_device};
 use crate::format::parquet::decode;
 pub use crate::format::parquet::decode::{Fetched, LocatedSelection, OpenSelection, Piece};
-pub use crate::format::parquet::footer::NO_VORTEX;
 pub use crate::format::parquet::host::decode_on_host;
 pub use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
 pub use crate::format::selection::Selection;
-pub use crate::format::{Format, OnDevice};
+#[cfg(feature = "vortex")]
+pub use crate::format::vortex::{Vortex, selection::VortexSelection};
+pub use crate::format::{Format, OnDevice, Piece as FormatPiece, VORTEX_ADVICE};
 pub use crate::provider::is_hidden;
 pub use crate::scan::{DeviceDecoder, ScanMetrics};
 
@@ -45,4 +46,8 @@ pub static MODULES: &[&Module] = &[
     &crate::compute::partition::COUNT_MODULE,
     &crate::compute::partition::MOVE_MODULE,
     &crate::compute::prefix::MODULE,
+    #[cfg(feature = "vortex")]
+    &crate::format::vortex::decode::CASCADE,
+    #[cfg(feature = "vortex")]
+    &crate::format::vortex::decode::SYMBOLS,
 ];

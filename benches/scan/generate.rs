@@ -25,6 +25,9 @@ pub enum Set {
     Types,
     /// TPC-H lineitem in the recommended layout, and with one setting changed at a time.
     Layouts,
+    /// Lineitem, its comments, and floats with timestamps, as Parquet and as Vortex.
+    #[cfg(feature = "vortex")]
+    Formats,
 }
 
 impl Set {
@@ -32,6 +35,8 @@ impl Set {
         match self {
             Self::Types => write_types(folder, (scale / 10.0 * f64::from(512 << 20)) as usize),
             Self::Layouts => write_layouts(folder, scale),
+            #[cfg(feature = "vortex")]
+            Self::Formats => crate::formats::write_tables(folder, scale),
         }
     }
 }
@@ -135,13 +140,15 @@ fn write_types(folder: &Path, bytes: usize) -> Result<()> {
         })
 }
 
-fn write_layouts(folder: &Path, scale: f64) -> Result<()> {
+pub fn lineitem(scale: f64) -> Result<Vec<RecordBatch>> {
     const PARTS: i32 = 64;
     let part = |part| LineItemArrow::new(LineItemGenerator::new(scale, part, PARTS));
-    let batches = (1..=PARTS)
-        .into_par_iter()
-        .flat_map_iter(part)
-        .collect::<Result<Vec<_>, _>>()?;
+    let batches = (1..=PARTS).into_par_iter().flat_map_iter(part);
+    Ok(batches.collect::<Result<_, _>>()?)
+}
+
+fn write_layouts(folder: &Path, scale: f64) -> Result<()> {
+    let batches = lineitem(scale)?;
     let lineitem = concat_batches(&batches[0].schema(), &batches)?;
     drop(batches);
 
@@ -191,7 +198,7 @@ fn write_layouts(folder: &Path, scale: f64) -> Result<()> {
 }
 
 /// Encodes the column chunks in parallel.
-fn write(path: &Path, batch: &RecordBatch, properties: WriterPropertiesBuilder) -> Result<()> {
+pub fn write(path: &Path, batch: &RecordBatch, properties: WriterPropertiesBuilder) -> Result<()> {
     let properties = properties.build();
     let group_rows = properties.max_row_group_row_count().unwrap_or(usize::MAX);
     let writer = ArrowWriter::try_new(File::create(path)?, batch.schema(), Some(properties))?;

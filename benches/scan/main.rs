@@ -1,15 +1,21 @@
-//! Times Parquet scans, and prints `case<TAB>ms<TAB>remarks`.
+//! Times Parquet and Vortex scans, and prints `case<TAB>ms<TAB>remarks`.
 //!
 //! - `scan/F`: from a file in the page cache, with its footer unread, to its columns on the device.
 //! - `frame/F`: the same through a DataFrame, with DataFusion's planning and partitions.
 //! - `decode/F`: the same from pages that are already on the device.
 //! - `wait/F`: the longest that a tiny kernel on another stream takes while F is scanned.
 //! - `cpu/F`: stock DataFusion's scan of a DataFrame, to its columns on the host.
+//!
+//! The file `F.vortex` is the case `F-vortex`, and is also shown beside `F.parquet`. Both are read
+//! from the page cache, and on the host in batches of the same size.
 
+#[cfg(feature = "vortex")]
+mod formats;
 mod generate;
 #[path = "../support/mod.rs"]
 mod support;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -23,7 +29,8 @@ use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 use datafusion_cuda::internals::{
-    DeviceDecoder, Fetched, OpenSelection, ParquetSelection, Piece, Stream, execute_on_device,
+    DeviceDecoder, Format, FormatPiece, OnDevice, ParquetSelection, Selection, Stream,
+    execute_on_device,
 };
 use datafusion_cuda::{
     Device, DeviceBatch, GpuMode, GpuOptions, GpuScanExec, GpuTableProvider, WithGpu,
@@ -48,13 +55,17 @@ const DECODING_THREADS: usize = 6;
 struct Arguments {
     /// Only the cases with one of these in their names; `*` matches anything.
     cases: Vec<String>,
-    /// Each Parquet file or folder in this folder is a case.
+    /// Each Parquet or Vortex file, and each folder, in this folder is a case.
     #[arg(long, default_value = "target/scan-files")]
     folder: PathBuf,
     /// First writes these files to the folder. Without any files there, it writes `types`.
     #[arg(long)]
     generate: Vec<generate::Set>,
-    /// The TPC-H scale factor of `layouts`; `types` has 512 MiB a file at 10.
+    /// First puts this Parquet file in the folder, and the same table as Vortex.
+    #[cfg(feature = "vortex")]
+    #[arg(long, value_name = "FILE")]
+    convert: Vec<PathBuf>,
+    /// The TPC-H scale factor of `layouts` and `formats`; `types` has 512 MiB a file at 10.
     #[arg(long, default_value_t = 1.0)]
     scale: f64,
     /// An SQL predicate for `frame/` and `cpu/` to prune by.
@@ -97,6 +108,10 @@ impl Through {
 fn main() -> Result<ExitCode> {
     let mut arguments = Arguments::parse();
     std::fs::create_dir_all(&arguments.folder)?;
+    #[cfg(feature = "vortex")]
+    for file in &arguments.convert {
+        formats::convert(file, &arguments.folder)?;
+    }
     if arguments.generate.is_empty() && tables(&arguments.folder)?.is_empty() {
         arguments.generate.push(generate::Set::Types);
     }
@@ -110,13 +125,32 @@ fn main() -> Result<ExitCode> {
         runtime: Runtime::new()?,
     };
     let mut status = ExitCode::SUCCESS;
-    for path in tables(&bench.arguments.folder)? {
-        if let Err(error) = bench.time(&path) {
+    let (tables, mut times) = (tables(&bench.arguments.folder)?, HashMap::new());
+    for path in &tables {
+        if let Err(error) = bench.time(path, &mut times) {
             eprintln!("{} failed: {error}", path.display());
             status = ExitCode::FAILURE;
         }
     }
+    #[cfg(feature = "vortex")]
+    formats::print_comparison(&tables, &times)?;
     Ok(status)
+}
+
+/// With the GPU off, a `GpuTableProvider` gives vortex-datafusion's own scan.
+fn stock_session() -> SessionContext {
+    let mut options = GpuOptions::default();
+    options.mode = GpuMode::Off;
+    SessionContext::new_with_config(SessionConfig::new().with_option_extension(options))
+}
+
+fn is_vortex(path: &Path) -> bool {
+    cfg!(feature = "vortex") && path.extension().is_some_and(|end| end == "vortex")
+}
+
+fn case_name(path: &Path) -> String {
+    let suffix = if is_vortex(path) { "-vortex" } else { "" };
+    format!("{}{suffix}", path.file_stem().unwrap_or_default().display())
 }
 
 fn tables(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -124,18 +158,21 @@ fn tables(folder: &Path) -> Result<Vec<PathBuf>> {
     for entry in std::fs::read_dir(folder)? {
         paths.push(entry?.path());
     }
-    paths.retain(|path| path.is_dir() || path.extension().is_some_and(|end| end == "parquet"));
+    paths.retain(|path| {
+        path.is_dir() || is_vortex(path) || path.extension().is_some_and(|end| end == "parquet")
+    });
     paths.sort();
     Ok(paths)
 }
 
 impl Bench {
-    fn time(&self, path: &Path) -> Result<()> {
-        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+    fn time(&self, path: &Path, times: &mut HashMap<String, f64>) -> Result<()> {
+        let name = case_name(path);
         let [scan, frame, decode, wait, cpu] =
             ["scan", "frame", "decode", "wait", "cpu"].map(|kind| format!("{kind}/{name}"));
         if self.cases.wants(&scan) {
-            self.time_scan(&scan, path, Through::Provider)?;
+            let ms = self.time_scan(&scan, path, Through::Provider)?;
+            times.insert(scan, ms);
         }
         if self.cases.wants(&frame) {
             self.time_scan(&frame, path, Through::DataFrame)?;
@@ -147,16 +184,17 @@ impl Bench {
             self.time_wait(&wait, path)?;
         }
         if self.cases.wants(&cpu) {
-            let session = || Ok(SessionContext::new());
+            let session = || Ok(stock_session());
             let ms = try_median_ms(session, |ctx| {
                 self.runtime.block_on(self.scan_on_host(ctx, path))
             })?;
             print_case(&cpu, ms, "");
+            times.insert(cpu, ms);
         }
         Ok(())
     }
 
-    fn time_scan(&self, case: &str, path: &Path, through: Through) -> Result<()> {
+    fn time_scan(&self, case: &str, path: &Path, through: Through) -> Result<f64> {
         let device = Device::get_blocking(0)?;
         let scan = |ctx| {
             self.runtime
@@ -184,17 +222,31 @@ impl Bench {
             },
         );
         print_case(case, ms, remark);
-        Ok(())
+        Ok(ms)
     }
 
     fn time_decode(&self, case: &str, path: &Path) -> Result<()> {
+        let store = Arc::new(LocalFileSystem::new());
+        let location = object_store::path::Path::from_filesystem_path(path)?;
+        let object = self.runtime.block_on(store.head(&location))?;
+        #[cfg(feature = "vortex")]
+        if is_vortex(path) {
+            let all = datafusion_cuda::internals::VortexSelection::of_file(store, object);
+            return self.time_selection(case, self.runtime.block_on(all)?);
+        }
+        let metadata = ArrowReaderMetadata::load(&File::open(path)?, Default::default())?;
+        self.time_selection(case, ParquetSelection::all(store, object, metadata))
+    }
+
+    fn time_selection<F: Format>(&self, case: &str, selection: Selection<F>) -> Result<()> {
         let device = Device::get_blocking(0)?;
-        let rounds = self.runtime.block_on(self.fetch(&device, path))?;
+        let rounds = self.runtime.block_on(Self::fetch(&device, selection))?;
         let threads = rayon::ThreadPoolBuilder::new()
             .num_threads(DECODING_THREADS)
             .build();
         let threads = threads.map_err(|error| exec_datafusion_err!("{error}"))?;
-        let decode_round = |round: &Fetched| device.run_blocking(|s| round.decode(s, usize::MAX));
+        let decode_round =
+            |round: &F::Fetched| device.run_blocking(|s| round.decode(s, usize::MAX));
         let decode = |()| match &rounds[..] {
             [only] => Ok(vec![decode_round(only)?]),
             _ => threads.install(|| {
@@ -258,10 +310,14 @@ impl Bench {
 
     /// The leaf of the plan that reads `path`.
     async fn plan(&self, ctx: &SessionContext, path: &Path) -> Result<Arc<dyn ExecutionPlan>> {
-        let path = path.to_string_lossy();
-        let mut frame = ctx
-            .read_parquet(path.as_ref(), ParquetReadOptions::default())
-            .await?;
+        let location = path.to_string_lossy();
+        let mut frame = if is_vortex(path) {
+            ctx.read_table(Arc::new(
+                GpuTableProvider::try_new(&ctx.state(), location).await?,
+            ))?
+        } else {
+            (ctx.read_parquet(location.as_ref(), ParquetReadOptions::default())).await?
+        };
         if let Some(filter) = &self.arguments.filter {
             let predicate = frame.parse_sql_expr(filter)?;
             frame = frame.filter(predicate)?;
@@ -309,21 +365,18 @@ impl Bench {
     }
 
     /// The file's pages on the device, in the rounds that a scan would make.
-    async fn fetch(&self, device: &Arc<Device>, path: &Path) -> Result<Vec<Fetched>> {
-        let store = LocalFileSystem::new();
-        let object = store
-            .head(&object_store::path::Path::from_filesystem_path(path)?)
-            .await?;
-        let metadata = ArrowReaderMetadata::load(&File::open(path)?, Default::default())?;
-        let selection = ParquetSelection::all(Arc::new(store), object, metadata);
+    async fn fetch<F: Format>(
+        device: &Arc<Device>,
+        selection: Selection<F>,
+    ) -> Result<Vec<F::Fetched>> {
         let decoder = DeviceDecoder::new(Arc::clone(device), 1, Default::default());
         let rounds = decoder.rounds(stream::iter([Ok(((), selection))]).boxed());
         let fetched = rounds.and_then(async |mut round| {
             let selection = round.remove(0).1;
-            let opened = OpenSelection::open(selection.clone()).await?;
+            let opened = F::open(selection.clone()).await?;
             let fetch = move |stream: &Stream| {
-                let located = OpenSelection::locate(stream, vec![opened])?.remove(0);
-                Fetched::fetch(stream, vec![Piece { located, selection }])
+                let located = F::locate(stream, vec![opened])?.remove(0);
+                F::fetch(stream, vec![FormatPiece { located, selection }])
             };
             device.run(fetch).await
         });

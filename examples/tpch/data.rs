@@ -1,10 +1,15 @@
 //! Writes the TPC-H tables as Snappy Parquet, and registers them.
 
+#[path = "vortex.rs"]
+mod vortex;
+
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
+use datafusion_cuda::GpuTableProvider;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
@@ -68,6 +73,29 @@ pub fn generate(folder: &Path, scale: f64) -> Result<usize> {
         Ok(1)
     });
     written.sum()
+}
+
+/// The kind of files that queries read.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Parquet,
+    Vortex,
+}
+
+/// [`register`] in `format`. Vortex tables are made from the Parquet ones when first needed.
+pub async fn register_as(ctx: &SessionContext, folder: &Path, format: Format) -> Result<()> {
+    if format == Format::Parquet {
+        return register(ctx, folder).await;
+    }
+    for table in &TABLES {
+        let path = folder.join(format!("{}-vortex", table.name));
+        if !path.exists() {
+            vortex::convert(&location(folder, table), &path).await?;
+        }
+        let files = GpuTableProvider::try_new(&ctx.state(), path.to_string_lossy()).await?;
+        ctx.register_table(table.name, Arc::new(files))?;
+    }
+    Ok(())
 }
 
 /// Registers every table of `folder` under its name.

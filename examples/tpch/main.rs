@@ -36,6 +36,9 @@ struct Args {
     /// [default: a temporary folder]
     #[arg(short, long, value_name = "FOLDER")]
     data: Option<PathBuf>,
+    /// The files that with_gpu() reads. Stock DataFusion always reads Parquet
+    #[arg(short, long, value_enum, default_value_t = data::Format::Parquet)]
+    format: data::Format,
     /// gpu.mode: auto, force or off
     #[arg(short, long, default_value_t = GpuMode::Auto)]
     mode: GpuMode,
@@ -76,7 +79,7 @@ async fn run(args: Args) -> Result<()> {
     let config = SessionConfig::new().with_option_extension(options);
     let ours = SessionContext::new_with_config(config).with_gpu()?;
     let stock = SessionContext::new();
-    data::register(&ours, folder).await?;
+    data::register_as(&ours, folder, args.format).await?;
     data::register(&stock, folder).await?;
 
     let line_items = queries::run(&stock, "select count(*) from lineitem").await?;

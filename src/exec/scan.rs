@@ -1,4 +1,4 @@
-//! [`GpuScanExec`], the leaf that reads Parquet files.
+//! [`GpuScanExec`], the leaf that reads Parquet and Vortex files.
 
 use std::fmt;
 use std::sync::Arc;
@@ -39,8 +39,8 @@ pub enum Placement {
     Host(String),
 }
 
-/// Reads Parquet files: prunes them on the host, and decodes what is left on the GPU or, where
-/// there is none or it would not pay, on the host. `EXPLAIN` says which, and why.
+/// Reads Parquet or Vortex files: prunes them on the host, and decodes what is left on the GPU or,
+/// where there is none or it would not pay, on the host. `EXPLAIN` says which, and why.
 ///
 /// It stands in for a `DataSourceExec` and keeps that node's projection, filter, limit, order
 /// and partitioning.
@@ -106,7 +106,7 @@ impl GpuScanExec {
     /// A stand-in for what the optimizer made of our source.
     fn with_source(&self, source: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
         let replaced = Self::try_replace(&source, |_| Ok(self.placement.clone()))?;
-        let replaced = replaced.ok_or_else(|| internal_datafusion_err!("not a Parquet scan"))?;
+        let replaced = replaced.ok_or_else(|| internal_datafusion_err!("not a scan of ours"))?;
         Ok(Arc::new(replaced))
     }
 

@@ -5,6 +5,8 @@ pub mod parquet;
 pub mod read;
 pub mod selection;
 pub mod source;
+#[cfg(feature = "vortex")]
+pub mod vortex;
 pub mod zones;
 
 use std::ops::AddAssign;
@@ -18,7 +20,15 @@ use futures::stream::BoxStream;
 
 use self::selection::{RowGroupSelection, Selection};
 use crate::array::DeviceBatch;
-use crate::device::Stream;
+use crate::device::{Header, Stream, source};
+
+const VIEWS_HEADER: Header = source!("views.cuh");
+
+/// What to tell someone whose Vortex files were not taken for what they are.
+pub const VORTEX_ADVICE: &str = match cfg!(feature = "vortex") {
+    true => "it is in the Vortex format, so name it *.vortex or use STORED AS VORTEX",
+    false => "Vortex files need a build of datafusion-cuda with the `vortex` feature",
+};
 
 /// How a [`Selection`] of one format's files is decoded, on the host or on the device.
 ///
@@ -35,7 +45,7 @@ pub trait Format: Clone + Send + Sync + 'static {
     /// The same, once the host has read how they are encoded.
     type Located: Send + Sync;
     /// Those bytes in device memory.
-    type Fetched: OnDevice;
+    type Fetched: OnDevice + Send + Sync;
 
     /// How many row groups the file has.
     fn row_group_count(metadata: &Self::Metadata) -> usize;

@@ -33,6 +33,18 @@ pub struct RowGroupSelection {
     pub rows: Option<RowSelection>,
 }
 
+impl RowGroupSelection {
+    /// Keeps only the rows that `kept` also selects.
+    pub fn narrow(&mut self, kept: RowSelection) {
+        if kept.skipped_row_count() > 0 {
+            self.rows = Some(match &self.rows {
+                Some(rows) => rows.intersection(&kept),
+                None => kept,
+            });
+        }
+    }
+}
+
 impl<F: Format> Selection<F> {
     /// The schema of the decoded batches.
     pub fn schema(&self) -> SchemaRef {
@@ -43,6 +55,12 @@ impl<F: Format> Selection<F> {
     pub fn num_rows(&self) -> usize {
         let groups = self.row_groups.iter();
         groups.map(|group| self.selected_rows(group)).sum()
+    }
+
+    /// Leaves out the row groups of which no row is selected.
+    pub fn drop_empty_row_groups(&mut self) {
+        let groups = &mut self.row_groups;
+        groups.retain(|group| group.rows.as_ref().is_none_or(RowSelection::selects_any));
     }
 
     /// The same columns of other rows.

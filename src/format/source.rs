@@ -36,12 +36,22 @@ impl Source {
     pub async fn open(
         store: &Arc<dyn ObjectStore>,
         object: &ObjectMeta,
+        ranges: Vec<Range<u64>>,
+    ) -> Result<Self> {
+        Self::open_bridging(store, object, ranges, MERGED_GAP).await
+    }
+
+    /// Opens `ranges`, and any gaps of up to `gap` bytes between them.
+    pub async fn open_bridging(
+        store: &Arc<dyn ObjectStore>,
+        object: &ObjectMeta,
         mut ranges: Vec<Range<u64>>,
+        gap: u64,
     ) -> Result<Self> {
         ranges.retain(|range| !range.is_empty());
         ranges.sort_unstable_by_key(|range| range.start);
         let merged = ranges.into_iter().coalesce(|left, right| {
-            match right.start <= left.end.saturating_add(MERGED_GAP) {
+            match right.start <= left.end.saturating_add(gap) {
                 true => Ok(left.start..left.end.max(right.end)),
                 false => Err((left, right)),
             }

@@ -102,6 +102,7 @@ impl ZonePruner {
 }
 
 /// One column's statistics in each of some zones. What is not known is null or `None`.
+#[derive(Clone)]
 pub struct ColumnZones {
     pub min: Option<ArrayRef>,
     pub max: Option<ArrayRef>,

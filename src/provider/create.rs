@@ -9,10 +9,10 @@ use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::CreateExternalTable;
 use datafusion::prelude::SessionConfig;
-use futures::StreamExt;
+use futures::TryStreamExt;
 
 use super::listing::{Scope, checked_runtime};
-use crate::format::parquet::footer::NO_VORTEX;
+use crate::format::VORTEX_ADVICE;
 use crate::options::{GpuMode, GpuOptions};
 
 /// INT96 timestamps overflow nanoseconds past the year 2262. Spark reads them as microseconds.
@@ -21,12 +21,12 @@ pub fn default_int96_to_microseconds(config: &mut SessionConfig) {
     parquet.coerce_int96.get_or_insert_with(|| "us".into());
 }
 
-/// The session's own factory for `STORED AS PARQUET`, shown only the files that are data.
+/// The session's own factory for `STORED AS PARQUET` or `VORTEX`, shown only the files that are data.
 #[derive(Debug)]
-pub struct ParquetTableFactory(pub Arc<dyn TableProviderFactory>);
+pub struct DataTableFactory(pub Arc<dyn TableProviderFactory>);
 
 #[async_trait]
-impl TableProviderFactory for ParquetTableFactory {
+impl TableProviderFactory for DataTableFactory {
     async fn create(
         &self,
         state: &dyn Session,
@@ -53,38 +53,63 @@ pub async fn create_table(
     command: &CreateExternalTable,
 ) -> Result<Arc<dyn TableProvider>> {
     let table = factory.create(session, command).await;
-    if table.is_err() {
+    if table.is_err() && !command.file_type.eq_ignore_ascii_case("VORTEX") {
         for location in &command.locations {
             if holds_vortex(session, location).await.unwrap_or(false) {
-                return not_impl_err!("Cannot read '{location}': {NO_VORTEX}");
+                return not_impl_err!("Cannot read '{location}': {VORTEX_ADVICE}");
             }
         }
     }
     table
 }
 
-async fn holds_vortex(session: &SessionState, location: &str) -> Result<bool> {
+/// Whether there is a file named `*.vortex` at `location`, and none named `*.parquet` before it.
+pub async fn holds_vortex(session: &SessionState, location: &str) -> Result<bool> {
     let url = ListingTableUrl::parse(location)?;
     let store = session.runtime_env().object_store(&url)?;
-    let first = url
-        .list_all_files(session, store.as_ref(), "")
-        .await?
-        .next()
-        .await;
-    Ok((first.transpose()?).is_some_and(|file| file.location.extension() == Some("vortex")))
+    let mut files = url.list_all_files(session, store.as_ref(), "").await?;
+    while let Some(file) = files.try_next().await? {
+        if let Some(extension @ ("vortex" | "parquet")) = file.location.extension() {
+            return Ok(extension == "vortex");
+        }
+    }
+    Ok(false)
 }
 
-/// Answers `STORED AS VORTEX` in a session that has no factory for it.
-#[derive(Debug)]
-pub struct VortexTableFactory;
+/// Lets a session create and write Vortex tables, unless it has its own means to.
+#[cfg(feature = "vortex")]
+pub fn add_vortex(session: &mut SessionStateBuilder) {
+    use datafusion::datasource::listing_table_factory::ListingTableFactory;
 
-#[async_trait]
-impl TableProviderFactory for VortexTableFactory {
-    async fn create(
-        &self,
-        _: &dyn Session,
-        command: &CreateExternalTable,
-    ) -> Result<Arc<dyn TableProvider>> {
-        not_impl_err!("Cannot create table {}: {NO_VORTEX}", command.name)
+    let formats = session.file_formats().get_or_insert_default();
+    if !formats.iter().any(|format| format.get_ext() == "vortex") {
+        formats.push(crate::format::vortex::table::format_factory());
     }
+    let factories = session.table_factories().get_or_insert_default();
+    let factory = factories.entry("VORTEX".into());
+    let factory = factory.or_insert_with(|| Arc::new(ListingTableFactory::new()));
+    *factory = Arc::new(DataTableFactory(Arc::clone(factory)));
+}
+
+/// Has `STORED AS VORTEX` name the missing feature, unless the session has its own factory.
+#[cfg(not(feature = "vortex"))]
+pub fn add_vortex(session: &mut SessionStateBuilder) {
+    #[derive(Debug)]
+    struct Refusal;
+
+    #[async_trait]
+    impl TableProviderFactory for Refusal {
+        async fn create(
+            &self,
+            _: &dyn Session,
+            command: &CreateExternalTable,
+        ) -> Result<Arc<dyn TableProvider>> {
+            not_impl_err!("Cannot create table {}: {VORTEX_ADVICE}", command.name)
+        }
+    }
+
+    let factories = session.table_factories().get_or_insert_default();
+    factories
+        .entry("VORTEX".into())
+        .or_insert_with(|| Arc::new(Refusal));
 }

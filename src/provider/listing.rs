@@ -43,7 +43,7 @@ pub enum Scope {
     /// The stores serve a whole session, whose other tables and formats must see no change: only
     /// files named `*.parquet`.
     Session,
-    /// The stores serve one Parquet table: every file.
+    /// The stores serve one table: every file.
     Table,
 }
 
@@ -75,14 +75,15 @@ pub fn checked_runtime(runtime: &RuntimeEnv, scope: Scope) -> Result<Arc<Runtime
 /// Just enough of a session for DataFusion to list one table's files in, and cheap to make.
 pub fn listing_session(state: &dyn Session, config: SessionConfig) -> Result<SessionState> {
     let config = config.with_create_default_catalog_and_schema(false);
-    Ok(SessionStateBuilder::new()
+    let mut session = SessionStateBuilder::new()
         .with_config(config.with_collect_statistics(false))
         .with_session_id(state.session_id().to_owned())
         .with_runtime_env(checked_runtime(state.runtime_env(), Scope::Table)?)
         .with_execution_props(state.execution_props().clone())
         .with_table_options(state.table_options().clone())
-        .with_file_formats(vec![Arc::new(ParquetFormatFactory::new())])
-        .build())
+        .with_file_formats(vec![Arc::new(ParquetFormatFactory::new())]);
+    super::create::add_vortex(&mut session);
+    Ok(session.build())
 }
 
 #[derive(Debug)]

@@ -1,4 +1,4 @@
-//! [`GpuTableProvider`]: a table of Parquet files, over DataFusion's listing of them.
+//! [`GpuTableProvider`]: a table of Parquet or Vortex files, over DataFusion's listing of them.
 
 mod create;
 mod listing;
@@ -14,20 +14,22 @@ use datafusion::common::{Constraints, DFSchema, Result, internal_datafusion_err,
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::ListingTable;
 use datafusion::datasource::listing_table_factory::ListingTableFactory;
-use datafusion::datasource::physical_plan::{FileScanConfig, FileScanConfigBuilder, ParquetSource};
+use datafusion::datasource::physical_plan::{
+    FileScanConfig, FileScanConfigBuilder, FileSource, ParquetSource,
+};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::logical_expr::dml::InsertOp;
 use datafusion::logical_expr::{CreateExternalTable, Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 
-pub use self::create::{ParquetTableFactory, VortexTableFactory, default_int96_to_microseconds};
+pub use self::create::{DataTableFactory, add_vortex, default_int96_to_microseconds};
 pub use self::listing::{Scope, checked_runtime, is_hidden};
 use crate::exec::GpuScanExec;
 use crate::options::{GpuMode, GpuOptions};
 use crate::plan::{GpuPlanRule, check_forced_device, place_scan};
 use crate::scan::is_encrypted;
 
-/// A table of Parquet files that is read by a [`GpuScanExec`].
+/// A table of Parquet or Vortex files that is read by a [`GpuScanExec`].
 ///
 /// It needs no [`with_gpu`](crate::WithGpu::with_gpu): in any session, its scans are decoded on
 /// the GPU where that pays. Its files are listed afresh for each query.
@@ -51,24 +53,33 @@ pub struct GpuTableProvider {
 impl GpuTableProvider {
     /// The table at `location`: a file, a folder or a glob, as a path or a URL in one of the
     /// session's object stores. The schema and any hive columns are inferred, as by
-    /// `CREATE EXTERNAL TABLE`.
+    /// `CREATE EXTERNAL TABLE`. Files named `*.vortex` are read as Vortex, under that feature.
     pub async fn try_new(state: &dyn Session, location: impl AsRef<str>) -> Result<Self> {
         let location = location.as_ref();
-        let schema = Arc::new(DFSchema::empty());
-        let command = CreateExternalTable::builder("gpu", location, "PARQUET", schema).build();
         let mut config = state.config().clone();
         default_int96_to_microseconds(&mut config);
         let session = listing::listing_session(state, config)?;
+        // Whatever fails here fails again below, with more to say.
+        let is_vortex = cfg!(feature = "vortex")
+            && !location.ends_with(".parquet")
+            && create::holds_vortex(&session, location)
+                .await
+                .unwrap_or(false);
+        let format = if is_vortex { "VORTEX" } else { "PARQUET" };
+        let schema = Arc::new(DFSchema::empty());
+        let command = CreateExternalTable::builder("gpu", location, format, schema).build();
         let table = create::create_table(&ListingTableFactory::new(), &session, &command).await?;
-        Self::over(table).ok_or_else(|| internal_datafusion_err!("'{location}' is not Parquet"))
+        Self::over(table).ok_or_else(|| internal_datafusion_err!("'{location}' is not {format}"))
     }
 
-    /// `table` read our way, if it is a `ListingTable` of Parquet files.
+    /// `table` read our way, if it is a `ListingTable` of Parquet or Vortex files.
     pub(crate) fn over(table: Arc<dyn TableProvider>) -> Option<Self> {
         let table: Arc<dyn std::any::Any + Send + Sync> = table;
         let table = table.downcast::<ListingTable>().ok()?;
-        let is_parquet = table.options().format.is::<ParquetFormat>();
-        is_parquet.then_some(Self { table })
+        let is_ours = table.options().format.is::<ParquetFormat>();
+        #[cfg(feature = "vortex")]
+        let is_ours = is_ours || crate::format::vortex::table::is_vortex(&table.options().format);
+        is_ours.then_some(Self { table })
     }
 
     fn parquet_options(&self) -> Option<&TableParquetOptions> {
@@ -90,6 +101,22 @@ impl GpuTableProvider {
         }
         Ok(())
     }
+}
+
+/// The source of `config`, as yet without a projection, in the form that makes a scan ours.
+fn our_source(config: &FileScanConfig) -> Option<Arc<dyn FileSource>> {
+    let schema = config.file_source.table_schema().clone();
+    #[cfg(feature = "vortex")]
+    if let Some(stock) = config.file_source.downcast_ref() {
+        let source = crate::format::vortex::source::PruningVortexSource::like(stock, schema);
+        return Some(Arc::new(source));
+    }
+    // DataFusion's reader factory would keep it from being ours.
+    let stock = config.file_source.downcast_ref::<ParquetSource>()?;
+    let options = stock.table_parquet_options().clone();
+    Some(Arc::new(
+        ParquetSource::new(schema).with_table_parquet_options(options),
+    ))
 }
 
 #[async_trait]
@@ -116,21 +143,18 @@ impl TableProvider for GpuTableProvider {
             return Ok(listed);
         }
         let exec = listed.downcast_ref::<DataSourceExec>();
-        let scan = exec.and_then(DataSourceExec::downcast_to_file_source::<ParquetSource>);
-        self.check_named_files(scan.map(|(config, _)| config))?;
-        let Some((config, source)) = scan else {
+        let config = exec.and_then(|exec| exec.data_source().downcast_ref::<FileScanConfig>());
+        self.check_named_files(config)?;
+        let Some((config, source)) = config.and_then(|it| Some((it, our_source(it)?))) else {
             return Ok(listed);
         };
 
-        // The same scan without DataFusion's reader factory, which would keep it from being ours.
-        let parquet = source.table_parquet_options();
-        let source = ParquetSource::new(config.file_source.table_schema().clone());
         let config = FileScanConfigBuilder::from(config.clone())
-            .with_source(Arc::new(source.with_table_parquet_options(parquet.clone())))
+            .with_source(source)
             .with_projection_indices(projection.cloned())?
             .build();
         let rows_wanted = limit.filter(|_| filters.is_empty());
-        let config = statistics::attach(config, &parquet.global, rows_wanted, state).await?;
+        let config = statistics::attach(config, rows_wanted, state).await?;
         let plan: Arc<dyn ExecutionPlan> = DataSourceExec::from_data_source(config);
 
         // The rule sees the finished plan, and other rules meanwhile see a node that they know.

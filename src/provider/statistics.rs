@@ -4,29 +4,32 @@ use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
-use datafusion::common::config::ParquetOptions;
 use datafusion::common::stats::NdvFallback;
 use datafusion::common::{Result, Statistics, TableReference};
 use datafusion::datasource::listing::PartitionedFile;
-use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileScanConfigBuilder};
+use datafusion::datasource::physical_plan::{
+    FileGroup, FileScanConfig, FileScanConfigBuilder, FileSource, ParquetSource,
+};
 use datafusion::execution::cache::cache_manager::{
     CachedFileMetadata, FileStatisticsCache, SchemaFingerprint, TableScopedPath,
 };
+use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_expr::LexOrdering;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
-use object_store::ObjectMeta;
+use object_store::{ObjectMeta, ObjectStore};
 
 use crate::format::parquet::footer::{Footers, is_same_version, reader_metadata};
 use crate::format::parquet::statistics::{file_ordering, file_statistics};
 use crate::format::read::{catch_damage_async, in_file};
+#[cfg(feature = "vortex")]
+use crate::format::vortex;
 use crate::plan::without_unproven_bounds;
 
 /// `config` with statistics, if the session collects them. Files beyond the first `rows_wanted`
 /// rows are left out unopened.
 pub async fn attach(
     config: FileScanConfig,
-    options: &ParquetOptions,
     rows_wanted: Option<usize>,
     state: &dyn Session,
 ) -> Result<FileScanConfig> {
@@ -38,7 +41,7 @@ pub async fn attach(
     let rows_wanted = rows_wanted.filter(|_| is_free).unwrap_or(usize::MAX);
     let execution = &state.config_options().execution;
 
-    let source = FooterStatistics::try_new(&config, options, state)?;
+    let source = FooterStatistics::try_new(&config, state)?;
     let files = config.file_groups.iter().enumerate();
     let files = files.flat_map(|(group, files)| files.iter().map(move |file| (group, file)));
     let described = files.map(|(group, file)| source.describe(group, file));
@@ -124,8 +127,9 @@ fn common_ordering(groups: &[FileGroup]) -> Option<LexOrdering> {
 
 /// The statistics of one table's files, kept in DataFusion's cache apart from its own.
 struct FooterStatistics<'a> {
-    footers: Footers,
-    options: &'a ParquetOptions,
+    store: Arc<dyn ObjectStore>,
+    runtime: &'a RuntimeEnv,
+    source: &'a dyn FileSource,
     schema: &'a SchemaRef,
     /// An adapter may give any column values other than those stored.
     is_adapted: bool,
@@ -135,15 +139,12 @@ struct FooterStatistics<'a> {
 }
 
 impl<'a> FooterStatistics<'a> {
-    fn try_new(
-        config: &'a FileScanConfig,
-        options: &'a ParquetOptions,
-        state: &dyn Session,
-    ) -> Result<Self> {
+    fn try_new(config: &'a FileScanConfig, state: &'a dyn Session) -> Result<Self> {
         let (runtime, url) = (state.runtime_env(), &config.object_store_url);
         Ok(Self {
-            footers: Footers::new(runtime.object_store(url)?, runtime, options, Arc::default()),
-            options,
+            store: runtime.object_store(url)?,
+            runtime,
+            source: config.file_source.as_ref(),
             schema: config.file_schema(),
             is_adapted: config.expr_adapter_factory.is_some(),
             cache: runtime.cache_manager.get_file_statistic_cache(),
@@ -179,17 +180,39 @@ impl<'a> FooterStatistics<'a> {
         {
             return Ok(entry);
         }
-        let footer = self.footers.footer(object).await?;
-        let metadata = reader_metadata(footer, None, self.schema, self.options)?;
+        let (statistics, ordering) = self.read(object).await?;
         let entry = CachedFileMetadata::new(
             object.clone(),
             Arc::clone(&self.fingerprint),
-            Arc::new(file_statistics(&metadata, self.schema)?),
-            file_ordering(&metadata, self.schema),
+            Arc::new(statistics),
+            ordering,
         );
         if let Some(cache) = &self.cache {
             cache.put(&key, entry.clone());
         }
         Ok(entry)
+    }
+
+    async fn read(&self, object: &ObjectMeta) -> Result<(Statistics, Option<LexOrdering>)> {
+        #[cfg(feature = "vortex")]
+        if self.source.is::<vortex::source::PruningVortexSource>() {
+            let footer =
+                vortex::footer::VortexFooter::load(&self.store, self.runtime, object).await?;
+            return Ok((
+                vortex::statistics::file_statistics(footer, self.schema),
+                None,
+            ));
+        }
+        let Some(source) = self.source.downcast_ref::<ParquetSource>() else {
+            return Ok((Statistics::new_unknown(self.schema), None));
+        };
+        let (store, options) = (
+            Arc::clone(&self.store),
+            &source.table_parquet_options().global,
+        );
+        let footers = Footers::new(store, self.runtime, options, Arc::default());
+        let metadata = reader_metadata(footers.footer(object).await?, None, self.schema, options)?;
+        let ordering = file_ordering(&metadata, self.schema);
+        Ok((file_statistics(&metadata, self.schema)?, ordering))
     }
 }

@@ -15,6 +15,8 @@ mod open;
 mod output;
 mod parquet;
 mod verify;
+#[cfg(feature = "vortex")]
+mod vortex;
 
 use std::sync::Arc;
 
@@ -49,6 +51,10 @@ macro_rules! in_format {
             super::FileFormat::Parquet => {
                 $partition.$method::<crate::format::parquet::Parquet>($($argument),*)
             }
+            #[cfg(feature = "vortex")]
+            super::FileFormat::Vortex => {
+                $partition.$method::<crate::format::vortex::Vortex>($($argument),*)
+            }
         }
     };
 }
@@ -57,12 +63,15 @@ use in_format;
 #[derive(Clone, Copy)]
 enum FileFormat {
     Parquet,
+    #[cfg(feature = "vortex")]
+    Vortex,
 }
 
 /// A planned scan of files, and what its partitions share.
 pub struct Scan {
     config: FileScanConfig,
     format: FileFormat,
+    /// Other formats are pruned and filtered as by the defaults.
     options: ParquetOptions,
     projection: ProjectionExprs,
     schema: SchemaRef,
@@ -71,26 +80,33 @@ pub struct Scan {
 }
 
 impl Scan {
-    /// `None` if `config` is not over Parquet, or carries what only DataFusion's reader honours.
+    /// `None` if `config` is over another format, or carries what only DataFusion's reader honours.
     pub fn new(config: &FileScanConfig) -> Option<Self> {
-        let source = config.file_source.downcast_ref::<ParquetSource>()?;
-        let mut virtual_columns = source.table_schema().virtual_columns().iter();
-        let is_ours = source.parquet_file_reader_factory().is_none()
-            && !is_encrypted(source.table_parquet_options())
-            && virtual_columns
-                .all(|field| matches!(field.try_into(), Ok(ParquetVirtualColumn::RowNumber(_))));
-        if !is_ours {
-            return None;
-        }
+        let (format, options) = Self::format(config.file_source.as_ref())?;
         Some(Self {
-            format: FileFormat::Parquet,
-            options: source.table_parquet_options().global.clone(),
-            projection: source.projection()?.clone(),
+            format,
+            options,
+            projection: config.file_source.projection()?.clone(),
             schema: config.projected_schema().ok()?,
             config: config.clone(),
             queues: FileQueues::default(),
             footer_loads: Arc::default(),
         })
+    }
+
+    fn format(source: &dyn FileSource) -> Option<(FileFormat, ParquetOptions)> {
+        #[cfg(feature = "vortex")]
+        if source.is::<crate::format::vortex::source::PruningVortexSource>() {
+            return Some((FileFormat::Vortex, ParquetOptions::default()));
+        }
+        let source = source.downcast_ref::<ParquetSource>()?;
+        let mut virtual_columns = source.table_schema().virtual_columns().iter();
+        let is_ours = source.parquet_file_reader_factory().is_none()
+            && !is_encrypted(source.table_parquet_options())
+            && virtual_columns
+                .all(|field| matches!(field.try_into(), Ok(ParquetVirtualColumn::RowNumber(_))));
+        let options = &source.table_parquet_options().global;
+        is_ours.then(|| (FileFormat::Parquet, options.clone()))
     }
 
     /// What was planned.

@@ -12,12 +12,12 @@ pub use self::tables::GpuTableRule;
 use crate::options::GpuOptions;
 use crate::plan::{GpuPlanRule, ProvenStatisticsRule};
 use crate::provider::{
-    ParquetTableFactory, Scope, VortexTableFactory, checked_runtime, default_int96_to_microseconds,
+    DataTableFactory, Scope, add_vortex, checked_runtime, default_int96_to_microseconds,
 };
 
 /// Adds [`with_gpu`](Self::with_gpu) to [`SessionContext`] and [`SessionStateBuilder`].
 pub trait WithGpu: Sized {
-    /// Makes queries over Parquet run on the GPU, where there is one and it pays.
+    /// Makes queries over Parquet and Vortex run on the GPU, where there is one and it pays.
     ///
     /// The session keeps its catalogs, functions, rules and planner, and gains the `gpu.*` options.
     /// Calling this again changes nothing. It does not touch the GPU, so it succeeds without one.
@@ -64,10 +64,9 @@ impl WithGpu for SessionStateBuilder {
 
         let factories = self.table_factories().get_or_insert_default();
         if let Some(parquet) = factories.get_mut("PARQUET") {
-            *parquet = Arc::new(ParquetTableFactory(Arc::clone(parquet)));
+            *parquet = Arc::new(DataTableFactory(Arc::clone(parquet)));
         }
-        let vortex = factories.entry("VORTEX".into());
-        vortex.or_insert_with(|| Arc::new(VortexTableFactory));
+        add_vortex(&mut self);
 
         let runtime = self.runtime_env().get_or_insert_default();
         *runtime = checked_runtime(runtime, Scope::Session)?;

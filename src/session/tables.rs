@@ -1,4 +1,4 @@
-//! The rule that takes over the Parquet tables that DataFusion made.
+//! The rule that takes over the Parquet and Vortex tables that DataFusion made.
 
 use std::sync::Arc;
 
@@ -12,9 +12,9 @@ use datafusion::optimizer::AnalyzerRule;
 use crate::options::{GpuMode, GpuOptions};
 use crate::provider::GpuTableProvider;
 
-/// Has each `ListingTable` of Parquet files in a query read as a [`GpuTableProvider`]. This is how
-/// `register_parquet`, `read_parquet` and `CREATE EXTERNAL TABLE` reach the GPU; the catalog keeps
-/// the table that it was given.
+/// Has each `ListingTable` of Parquet or Vortex files in a query read as a [`GpuTableProvider`].
+/// This is how `register_parquet`, `read_parquet` and `CREATE EXTERNAL TABLE` reach the GPU; the
+/// catalog keeps the table that it was given.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct GpuTableRule;

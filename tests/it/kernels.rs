@@ -7,6 +7,7 @@ use datafusion_cuda::internals::{MODULES, Nvrtc};
 #[test]
 fn every_kernel_file_is_a_listed_module() {
     let files = glob::glob("src/**/*.cu").unwrap().map(Result::unwrap);
+    let files = files.filter(|it| cfg!(feature = "vortex") || !it.starts_with("src/format/vortex"));
     let mut files: Vec<_> = files
         .map(|path| path.file_name().unwrap().to_owned())
         .collect();

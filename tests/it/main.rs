@@ -10,3 +10,5 @@ mod operators;
 mod partition;
 mod random;
 mod sql;
+#[cfg(feature = "vortex")]
+mod vortex;

@@ -10,11 +10,11 @@ use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::execution::SessionState;
 use datafusion::prelude::SessionContext;
 use datafusion_cuda::GpuTableProvider;
-use datafusion_cuda::internals::{NO_VORTEX, is_hidden};
+use datafusion_cuda::internals::{VORTEX_ADVICE, is_hidden};
 use futures::TryStreamExt;
 use parking_lot::RwLock;
 
-/// Makes Parquet tables ours, and leaves other formats to DataFusion.
+/// Makes Parquet and Vortex tables ours, and leaves other formats to DataFusion.
 #[derive(Debug)]
 pub struct FileTables {
     state: Weak<RwLock<SessionState>>,
@@ -44,7 +44,8 @@ impl UrlTableFactory for FileTables {
         };
         match data_format(&state, &url).await.as_deref() {
             Some("parquet") => {}
-            Some("vortex") => return not_impl_err!("Cannot read '{location}': {NO_VORTEX}"),
+            Some("vortex") if cfg!(feature = "vortex") => {}
+            Some("vortex") => return not_impl_err!("Cannot read '{location}': {VORTEX_ADVICE}"),
             _ => {
                 let table = self.other_formats.try_new(location).await?;
                 // For a folder in no format, our error says more than "table not found".

@@ -30,7 +30,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// How many rows of a table the prompt shows, unless told otherwise.
 const PROMPT_ROWS: usize = 40;
 
-/// SQL over Parquet files, on an NVIDIA GPU.
+/// SQL over Parquet and Vortex files, on an NVIDIA GPU.
 ///
 /// Runs each -c and -f in the order given, and stops at the first error. With neither, runs the
 /// SQL on standard input, or prompts for it.

@@ -27,10 +27,8 @@ use parquet::file::metadata::{
 };
 
 use super::reader::FileReader;
+use crate::format::VORTEX_ADVICE;
 use crate::format::read::{catch_damage, catch_damage_async};
-
-/// What to tell someone who has Vortex files.
-pub const NO_VORTEX: &str = "this release does not read Vortex files; convert them to Parquet";
 
 type Load = BoxFuture<'static, Result<Arc<ParquetMetaData>, Arc<DataFusionError>>>;
 
@@ -172,7 +170,7 @@ pub fn check_tail(tail: &Bytes, size: u64) -> Result<()> {
 /// The footer's length and kind, from the last bytes of a file of `size`.
 fn parse_tail(tail: &[u8], size: u64) -> Result<FooterTail> {
     if tail.ends_with(b"VTXF") {
-        return exec_err!("{NO_VORTEX}");
+        return exec_err!("{VORTEX_ADVICE}");
     }
     let Some(Ok(end)) = tail.last_chunk().map(FooterTail::try_new) else {
         return exec_err!("it has no Parquet footer: it is cut off, or is not a Parquet file");

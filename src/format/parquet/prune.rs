@@ -197,16 +197,10 @@ pub fn by_page_index(selection: &mut ParquetSelection, pruner: &ZonePruner) {
                 row_count,
                 skip: !keep,
             }));
-            if kept.skipped_row_count() > 0 {
-                group.rows = Some(match &group.rows {
-                    Some(rows) => rows.intersection(&kept),
-                    None => kept,
-                });
-            }
+            group.narrow(kept);
         }
     }
-    let groups = &mut selection.row_groups;
-    groups.retain(|group| group.rows.as_ref().is_none_or(RowSelection::selects_any));
+    selection.drop_empty_row_groups();
 }
 
 /// The rows in each page of a column chunk, if its two indexes are there and agree.

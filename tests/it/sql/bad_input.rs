@@ -16,7 +16,6 @@ on_both_sides!(
     a_missing_file_is_named,
     a_store_that_fails_or_cuts_short_is_an_error,
     random_damage_gives_rows_or_a_named_error,
-    vortex_is_refused_by_name,
 );
 
 fn good_file() -> Vec<u8> {
@@ -165,16 +164,15 @@ async fn random_damage_gives_rows_or_a_named_error(side: Side) {
     assert_next_query_works(&ctx).await;
 }
 
-async fn vortex_is_refused_by_name(side: Side) {
-    let (ctx, folder) = (side.session(), Folder::new());
+#[cfg(not(feature = "vortex"))]
+#[tokio::test]
+async fn vortex_without_its_feature_names_the_feature() {
+    let (ctx, folder) = (Side::Host.session(), Folder::new());
     folder.put("0.vortex", "VTXF, and then the end: VTXF");
     for location in [folder.path(""), folder.path("0.vortex")] {
         let sql = format!("create external table v stored as vortex location '{location}'");
-        assert_mentions(&error(&ctx, &sql).await, &["does not read Vortex"]);
+        assert_mentions(&error(&ctx, &sql).await, &["`vortex` feature"]);
         let provider = GpuTableProvider::try_new(&ctx.state(), &location).await;
-        assert_mentions(
-            &provider.unwrap_err().to_string(),
-            &["does not read Vortex"],
-        );
+        assert_mentions(&provider.unwrap_err().to_string(), &["`vortex` feature"]);
     }
 }

@@ -37,3 +37,5 @@ mod tables;
 mod tpch;
 #[cfg(target_os = "linux")]
 mod verify;
+#[cfg(feature = "vortex")]
+mod vortex;

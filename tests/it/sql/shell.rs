@@ -76,6 +76,24 @@ fn piped_input_reads_files_by_name_and_is_never_cut_short() {
 }
 
 #[test]
+fn vortex_files_are_written_and_read_by_name_or_the_feature_is_named() {
+    let folder = Folder::new();
+    let file = folder.path("0.vortex");
+    let sum = format!("select sum(value) as n from '{file}'");
+    if !cfg!(feature = "vortex") {
+        folder.put("0.vortex", "VTXF");
+        return assert_mentions(&shell(&[], &sum).2, &["0.vortex", "`vortex` feature"]);
+    }
+    let copy = format!("copy (select * from range(100)) to '{file}'");
+    let (status, out, err) = shell(&["-q", "--format", "csv", "-c", &copy, "-c", &sum], "");
+    assert_eq!(
+        (status, out.as_str()),
+        (0, "count\n100\nn\n4950\n"),
+        "{err}"
+    );
+}
+
+#[test]
 fn any_error_stops_with_status_1() {
     let folder = Folder::new();
     folder.put("q.sql", "select 1 / 0;\nselect 'reached';\n");
@@ -95,7 +113,7 @@ fn any_error_stops_with_status_1() {
         (&["--format", "xml"], "", "xml"),
         (&[], &from("bad.parquet"), "bad.parquet"),
         (&[], &from("absent.parquet"), "absent.parquet"),
-        (&[], &from("0.vortex"), "Vortex"),
+        (&[], &from("0.vortex"), "0.vortex"),
         (&[], &from("lake"), "Iceberg"),
     ];
     for (args, input, cause) in failures {

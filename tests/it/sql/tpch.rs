@@ -1,7 +1,7 @@
 //! The TPC-H example's data and queries, at a tiny scale.
 
 #[path = "../../../examples/tpch/data.rs"]
-mod data;
+pub mod data;
 #[path = "../../../examples/tpch/queries.rs"]
 #[expect(dead_code, reason = "only the example reports times")]
 mod queries;
@@ -14,13 +14,17 @@ use crate::operators::host_operators;
 on_both_sides!(every_query_equals_stock);
 
 async fn every_query_equals_stock(side: Side) {
+    assert_queries_equal_stock(side, data::Format::Parquet).await;
+}
+
+pub async fn assert_queries_equal_stock(side: Side, format: data::Format) {
     let folder = Folder::new();
     let path = folder.path("");
     let path = Path::new(&path);
     assert_eq!(data::generate(path, 0.002).unwrap(), 8);
     assert_eq!(data::generate(path, 0.002).unwrap(), 0);
     let (ours, stock) = (side.session(), stock());
-    data::register(&ours, path).await.unwrap();
+    data::register_as(&ours, path, format).await.unwrap();
     data::register(&stock, path).await.unwrap();
     for (number, sql) in (1..).zip(queries::QUERIES) {
         let expected = queries::run(&stock, sql).await.unwrap();

@@ -13,12 +13,14 @@ use super::tables::*;
 use crate::array::DeviceBatch;
 use crate::compute::codec;
 use crate::device::{DeviceBuffer, Grid, Header, Kernel, Module, Ptr, Report, Stream, source};
+use crate::format::VIEWS_HEADER;
 
 const HEADERS: &[Header] = &[
     TABLES,
     source!("batch.cuh"),
     source!("runs.cuh"),
     source!("convert.cuh"),
+    VIEWS_HEADER,
 ];
 pub(crate) static OPEN: Module = Module {
     source: source!("open.cu"),

@@ -1,0 +1,167 @@
+//! Reads footers into host memory, once for each version of a file.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use arrow::datatypes::SchemaRef;
+use datafusion::common::{HashMap, Result, exec_datafusion_err, exec_err};
+use datafusion::execution::cache::cache_manager::{CachedFileMetadataEntry, FileMetadata};
+use datafusion::execution::runtime_env::RuntimeEnv;
+use object_store::{ObjectMeta, ObjectStore};
+use vortex::arrow::ArrowSessionExt;
+use vortex::file::{DeserializeStep, EOF_SIZE, Footer, MAGIC_BYTES, MAX_POSTSCRIPT_SIZE};
+use vortex::layout::layouts::flat::Flat;
+use vortex::session::registry::ReadContext;
+
+use super::columns::Column;
+use super::{SESSION, from_vortex};
+use crate::format::parquet::footer::is_same_version;
+use crate::format::read::{catch_damage, get_bytes};
+
+/// A row group has about this many stored bytes, or fewer.
+const GROUP_BYTES: u64 = 32 << 20;
+/// Its rows are a power of two, as are those of the default writer's chunks of numbers. So few
+/// segments belong to two groups.
+const GROUP_ROWS: Range<u64> = 1 << 13..1 << 19;
+const MOST_GROUPS: u64 = 1 << 20;
+
+/// A file's footer, and what has since been worked out from it.
+pub struct VortexFooter {
+    pub(super) stored: Footer,
+    /// In the Arrow types that the vortex crates give it.
+    pub(super) schema: SchemaRef,
+    group_rows: usize,
+    columns: Vec<OnceLock<Column>>,
+    encodings: Option<ReadContext>,
+}
+
+impl VortexFooter {
+    /// The footer of `object`, kept in DataFusion's cache but checked by ETag.
+    pub async fn load(
+        store: &dyn ObjectStore,
+        runtime: &RuntimeEnv,
+        object: &ObjectMeta,
+    ) -> Result<Arc<Self>> {
+        let cache = runtime.cache_manager.get_file_metadata_cache();
+        if let Some(entry) = cache.get(&object.location)
+            && let Some(Cached(footer)) = entry.file_metadata.as_any().downcast_ref()
+            && is_same_version(&entry.meta, object)
+        {
+            return Ok(Arc::clone(footer));
+        }
+        let footer = Arc::new(Self::read(store, object).await?);
+        let cached = Arc::new(Cached(Arc::clone(&footer)));
+        let entry = CachedFileMetadataEntry::new(object.clone(), cached);
+        cache.put(&object.location, entry);
+        Ok(footer)
+    }
+
+    pub(super) async fn read(store: &dyn ObjectStore, object: &ObjectMeta) -> Result<Self> {
+        let stored = parse(store, object).await?;
+        catch_damage(|| Self::try_new(stored, object.size))
+    }
+
+    fn try_new(stored: Footer, size: u64) -> Result<Self> {
+        let schema = SESSION.arrow().to_arrow_schema(stored.dtype());
+        let schema = Arc::new(schema.map_err(from_vortex)?);
+        let ends = stored.segment_map().iter();
+        if ends
+            .map(|it| it.offset.saturating_add(it.length.into()))
+            .max()
+            > Some(size)
+        {
+            return exec_err!("the file is damaged: a segment lies past its {size} bytes");
+        }
+        let rows = stored.row_count();
+        if rows > i64::MAX as u64 {
+            return exec_err!("the file is damaged: it claims {rows} rows");
+        }
+        let fitting = rows.saturating_mul(GROUP_BYTES) / size;
+        let group_rows = 1 << fitting.clamp(GROUP_ROWS.start, GROUP_ROWS.end).ilog2();
+        // Each flat layout holds the file's one list.
+        let layouts = stored.layout().depth_first_traversal();
+        let encodings = (layouts.map_while(Result::ok))
+            .find_map(|layout| Some(layout.as_opt::<Flat>()?.array_ctx().clone()));
+        Ok(Self {
+            group_rows: (rows / MOST_GROUPS).max(group_rows) as usize,
+            columns: schema.fields().iter().map(|_| OnceLock::new()).collect(),
+            encodings,
+            schema,
+            stored,
+        })
+    }
+
+    /// The rows in the file.
+    pub fn rows(&self) -> usize {
+        self.stored.row_count() as usize
+    }
+
+    pub(super) fn row_group_count(&self) -> usize {
+        self.rows().div_ceil(self.group_rows)
+    }
+
+    pub(super) fn row_group(&self, index: usize) -> Range<usize> {
+        index * self.group_rows..self.rows().min((index + 1) * self.group_rows)
+    }
+
+    /// Where a top-level column's values and zone map are.
+    pub(super) fn column(&self, index: usize) -> Result<&Column> {
+        if let Some(column) = self.columns[index].get() {
+            return Ok(column);
+        }
+        let column = catch_damage(|| Column::try_new(self.stored.layout(), index))?;
+        Ok(self.columns[index].get_or_init(|| column))
+    }
+
+    /// The bytes of a segment.
+    pub(super) fn segment(&self, id: u32) -> Result<Range<u64>> {
+        match self.stored.segment_map().get(id as usize) {
+            Some(segment) => Ok(segment.byte_range()),
+            None => exec_err!("the file is damaged: it has no segment {id}"),
+        }
+    }
+
+    /// The name of the encoding that arrays number `index`.
+    pub(super) fn encoding(&self, index: u16) -> Option<&str> {
+        let ids = self.encodings.as_ref()?.ids();
+        Some(ids.get(usize::from(index))?.as_str())
+    }
+}
+
+async fn parse(store: &dyn ObjectStore, object: &ObjectMeta) -> Result<Footer> {
+    let first = (object.size).saturating_sub(u64::from(MAX_POSTSCRIPT_SIZE) + EOF_SIZE as u64);
+    let tail = get_bytes(store, object, first..object.size).await?;
+    if !tail.ends_with(&MAGIC_BYTES) {
+        return exec_err!("it has no Vortex footer: it is cut off, or is not a Vortex file");
+    }
+    let mut parser = Footer::deserializer(tail.into(), SESSION.clone()).with_size(object.size);
+    loop {
+        let step = catch_damage(|| parser.deserialize().map_err(from_vortex));
+        match step.map_err(|error| error.context("Its footer cannot be parsed"))? {
+            DeserializeStep::Done(footer) => return Ok(footer),
+            DeserializeStep::NeedMoreData { offset, len } => {
+                let more = get_bytes(store, object, offset..offset + len as u64).await?;
+                parser.prefix_data(more.into());
+            }
+            DeserializeStep::NeedFileSize => return Err(exec_datafusion_err!("it has no size")),
+        }
+    }
+}
+
+struct Cached(Arc<VortexFooter>);
+
+impl FileMetadata for Cached {
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    /// The stored form, and about as much again each for the layouts, chunks and zone maps.
+    fn memory_size(&self) -> usize {
+        4 * self.0.stored.approx_byte_size().unwrap_or(0)
+    }
+
+    fn extra_info(&self) -> HashMap<String, String> {
+        HashMap::new()
+    }
+}
