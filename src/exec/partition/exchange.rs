@@ -9,9 +9,11 @@
 //! slowest instead would deadlock a reader that wants one output before another. So a queue can
 //! grow; all but its first few pieces then go to the host, to give the device its memory back.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::compute::BatchCoalescer;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::execution::memory_pool::MemoryReservation;
@@ -25,8 +27,13 @@ use tokio::sync::{mpsc, watch};
 
 use crate::array::DeviceBatch;
 
-/// For each batch of an input, its pieces and the outputs that they are for.
-pub(super) type Splits = BoxStream<'static, Result<Vec<(usize, DeviceBatch)>>>;
+/// A batch, and which of its rows are for which output.
+pub(super) struct Split {
+    pub(super) batch: DeviceBatch,
+    pub(super) pieces: Vec<(usize, Range<usize>)>,
+}
+
+pub(super) type Splits = BoxStream<'static, Result<Split>>;
 type HostBatches = BoxStream<'static, Result<RecordBatch>>;
 
 /// Rows for one output.
@@ -50,8 +57,25 @@ impl HostSide {
         (batches.inspect_ok(move |batch| bytes.add(batch.get_array_memory_size()))).boxed()
     }
 
-    async fn set_aside(&self, piece: DeviceBatch) -> Result<HostBatches> {
-        let batches: Vec<_> = self.download(piece).try_collect().await?;
+    /// Copies `rows` out of consecutive `batches`. A slice would be charged for all of its batch.
+    fn cut(&self, batches: &[RecordBatch], rows: Range<usize>) -> Result<Vec<RecordBatch>> {
+        let size = self.batch_size.min(rows.len());
+        let (mut copies, mut start) = (
+            BatchCoalescer::new(Arc::clone(self.spills.schema()), size),
+            0,
+        );
+        for batch in batches {
+            let own = rows.start.max(start)..rows.end.min(start + batch.num_rows());
+            if !own.is_empty() {
+                copies.push_batch(batch.slice(own.start - start, own.len()))?;
+            }
+            start += batch.num_rows();
+        }
+        copies.finish_buffered_batch()?;
+        Ok(std::iter::from_fn(|| copies.next_completed_batch()).collect())
+    }
+
+    fn keep(&self, batches: Vec<RecordBatch>) -> Result<HostBatches> {
         let reservation = self.reservation.new_empty();
         let bytes = batches.iter().map(RecordBatch::get_array_memory_size);
         if reservation.try_grow(bytes.sum()).is_ok() {
@@ -149,32 +173,56 @@ impl Inlet {
         let mut queues = self.queues.subscribe();
         let is_wanted = |all: &Vec<Queue>| all.iter().any(|q| q.is_being_read && q.pieces == 0);
         while queues.wait_for(is_wanted).await.is_ok() {
-            let Some(pieces) = input.try_next().await? else {
-                break;
-            };
-            let deliveries = pieces
-                .into_iter()
-                .map(|(output, piece)| self.deliver(output, piece));
-            future::try_join_all(deliveries).await?;
+            match input.try_next().await? {
+                Some(split) => self.distribute(split).await?,
+                None => break,
+            }
         }
         Ok(())
     }
 
-    async fn deliver(&self, output: usize, piece: DeviceBatch) -> Result<()> {
-        if piece.num_rows() == 0 || self.senders[output].is_closed() {
+    async fn distribute(&self, Split { batch, mut pieces }: Split) -> Result<()> {
+        pieces.retain(|(_, rows)| !rows.is_empty());
+        // Each download has a fixed cost, so small pieces cross together.
+        let is_small = batch.num_rows() / 2 < pieces.len().saturating_mul(self.host.batch_size);
+        pieces.retain(|(output, _)| !self.senders[*output].is_closed());
+        if is_small {
+            let all: Vec<_> = self.host.download(batch).try_collect().await?;
+            for (output, rows) in pieces {
+                self.send(
+                    output,
+                    Piece::OnHost(self.host.keep(self.host.cut(&all, rows)?)?),
+                );
+            }
             return Ok(());
         }
+        let deliver = |(output, rows): (_, Range<_>)| {
+            self.deliver(output, batch.slice(rows.start, rows.len()))
+        };
+        future::try_join_all(pieces.into_iter().map(deliver))
+            .await
+            .map(drop)
+    }
+
+    async fn deliver(&self, output: usize, piece: DeviceBatch) -> Result<()> {
         let has_room = self.queues.borrow()[output].pieces_on_device < self.most_on_device;
         let piece = match has_room {
             true => Piece::OnDevice(piece),
-            false => Piece::OnHost(self.host.set_aside(piece).await?),
+            false => Piece::OnHost(
+                self.host
+                    .keep(self.host.download(piece).try_collect().await?)?,
+            ),
         };
+        self.send(output, piece);
+        Ok(())
+    }
+
+    fn send(&self, output: usize, piece: Piece) {
         self.queues.send_modify(|queues| {
             queues[output].pieces += 1;
             queues[output].pieces_on_device += usize::from(matches!(piece, Piece::OnDevice(_)));
         });
         let _ = self.senders[output].send(Message::Piece(piece));
-        Ok(())
     }
 }
 

@@ -33,8 +33,7 @@ use crate::compute::partition::MOST_PARTITIONS;
 use crate::options::GpuMode;
 use run::{Output, Run};
 
-/// Each piece of a batch is downloaded apart. Beyond this many, that costs more than hashing on the
-/// host saves.
+/// The gain over the host shrinks as the pieces of a batch do, and is measured only this far.
 const MOST_OUTPUTS_THAT_PAY: usize = 64;
 
 /// Repartitions on the GPU, by hash or round-robin, as `RepartitionExec` does on the host.

@@ -14,9 +14,9 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::sync::OnceCell;
 
 use super::GpuPartitionExec;
-use super::exchange::{self, HostSide, Outlet, Piece, Splits};
+use super::exchange::{self, HostSide, Outlet, Piece, Split, Splits};
 use crate::array::DeviceBatch;
-use crate::compute::partition::{self, PartitionBy};
+use crate::compute::partition::{self, PartitionBy, Partitioned};
 use crate::device::{Device, Stream};
 use crate::exec::{DeviceBatchStream, DeviceExec, execute_on_device};
 use crate::options::{GpuMode, GpuOptions};
@@ -139,8 +139,14 @@ fn by_hash(batches: DeviceBatchStream, keys: Arc<[usize]>, outputs: usize, time:
         let job = move |stream: &Stream| {
             let _timer = time.timer();
             let by = PartitionBy::Hash(batch.project(&keys)?);
-            let grouped = partition::partition(stream, &batch, &by, outputs)?;
-            Ok(grouped.partitions().enumerate().collect())
+            let Partitioned { batch, offsets } =
+                partition::partition(stream, &batch, &by, outputs)?;
+            let pieces = offsets
+                .windows(2)
+                .map(|bounds| bounds[0]..bounds[1])
+                .enumerate()
+                .collect();
+            Ok(Split { batch, pieces })
         };
         async move { device.run(job).await }
     };
@@ -153,8 +159,9 @@ fn in_turns(batches: DeviceBatchStream, first: usize, outputs: usize, least: usi
     let deal = move |batch: DeviceBatch| {
         let rows = batch.num_rows();
         let size = rows.div_ceil(outputs).max(least);
-        let deal = |(start, output)| (output, batch.slice(start, size.min(rows - start)));
-        (0..rows).step_by(size).zip(&mut turns).map(deal).collect()
+        let deal = |(start, output)| (output, start..rows.min(start + size));
+        let pieces = (0..rows).step_by(size).zip(&mut turns).map(deal).collect();
+        Split { batch, pieces }
     };
     batches.map_ok(deal).boxed()
 }

@@ -16,6 +16,7 @@ use datafusion::physical_expr::expressions::{col, lit};
 use datafusion::physical_expr::{Partitioning, PhysicalSortExpr, RangePartitioning, SplitPoint};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::common::collect as read_all;
+use datafusion::physical_plan::projection::{ProjectionExec, ProjectionExpr};
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
@@ -32,6 +33,8 @@ use crate::random::{self, Shape};
 
 type Plan = Arc<dyn ExecutionPlan>;
 const BATCH_ROWS: i64 = 100;
+/// Under this batch size, the pieces of a batch are large enough to be downloaded apart.
+const SMALL_BATCH: usize = 10;
 
 /// How a [`Counter`] goes on after its batches.
 #[derive(Clone, Copy, Debug)]
@@ -104,7 +107,7 @@ fn hashed(input: Plan, count: usize) -> Plan {
 }
 
 fn context() -> Arc<TaskContext> {
-    Side::Device.session().task_ctx()
+    SessionContext::new_with_config(Side::Device.config().with_batch_size(SMALL_BATCH)).task_ctx()
 }
 
 fn outputs<const N: usize>(plan: &Plan) -> [SendableRecordBatchStream; N] {
@@ -182,7 +185,7 @@ async fn scanned_keys_of_every_layout_go_where_the_host_sends_them() {
     let scan = run(&ctx, "select * from t").await.scans().remove(0);
     for field in &fields {
         assert_as_on_host(&scan, &[field.name()], || ctx.task_ctx()).await;
-        assert_as_on_host(&scan, &["c0", field.name()], || ctx.task_ctx()).await;
+        assert_as_on_host(&scan, &["c0", field.name()], context).await;
     }
 }
 
@@ -198,9 +201,7 @@ async fn round_robin_deals_every_row_once_and_a_plan_runs_twice() {
     let plan: Plan =
         Arc::new(GpuPartitionExec::try_new(input, Partitioning::RoundRobinBatch(4)).unwrap());
     for _ in 0..2 {
-        let config = Side::Device.config().with_batch_size(10);
-        let context = SessionContext::new_with_config(config).task_ctx();
-        let outputs = collect_partitioned(Arc::clone(&plan), context)
+        let outputs = collect_partitioned(Arc::clone(&plan), context())
             .await
             .unwrap();
         let outputs = outputs.iter().map(|output| numbers(output)).collect_vec();
@@ -214,13 +215,27 @@ async fn round_robin_deals_every_row_once_and_a_plan_runs_twice() {
 }
 
 #[tokio::test]
+async fn rows_without_columns_are_dealt_too() {
+    let no_columns =
+        ProjectionExec::try_new(Vec::<ProjectionExpr>::new(), counters(3, &[Ending::Ends]).0);
+    let plan = GpuPartitionExec::try_new(
+        Arc::new(no_columns.unwrap()),
+        Partitioning::RoundRobinBatch(2),
+    );
+    let outputs = partitions(Arc::new(plan.unwrap()), Side::Device.session().task_ctx()).await;
+    assert_eq!(outputs.iter().map(Vec::len).collect_vec(), [200, 100]);
+}
+
+#[tokio::test]
 async fn late_outputs_wait_on_the_host_or_on_disk_and_keep_their_order() {
-    for (memory, spills) in [(usize::MAX, false), (2000, true)] {
+    let limits = [(usize::MAX, false), (2000, true)];
+    for ((memory, spills), batch_size) in limits.into_iter().cartesian_product([SMALL_BATCH, 60]) {
         let runtime = RuntimeEnvBuilder::new()
             .with_memory_limit(memory, 1.0)
             .build_arc()
             .unwrap();
-        let context = SessionContext::new_with_config_rt(Side::Device.config(), runtime).task_ctx();
+        let config = Side::Device.config().with_batch_size(batch_size);
+        let context = SessionContext::new_with_config_rt(config, runtime).task_ctx();
         let plan = hashed(counters(20, &[Ending::Ends]).0, 3);
         let mut all = Vec::new();
         for index in 0..2 {
@@ -257,10 +272,10 @@ async fn inputs_are_pulled_on_demand_and_let_go_with_the_last_output() {
         fast.next().await.unwrap().unwrap();
     }
     rest().await;
-    // Each input may be answering one demand when another input meets it.
-    assert!((10..=14).contains(&pulled.load(SeqCst)), "{pulled:?}");
+    // A piece comes as about four batches, one more is fetched ahead, and both inputs answer.
+    assert!((3..=8).contains(&pulled.load(SeqCst)), "{pulled:?}");
     drop(fast);
-    for _ in 0..15 {
+    for _ in 0..50 {
         slow.next().await.unwrap().unwrap();
     }
     drop(slow);
