@@ -14,7 +14,9 @@ use crate::device::{DeviceBuffer, Grid, Kernel, Module, Ptr, Stream, shared, sou
 shared! {
     TABLES = "strings_tables.cuh";
     const PACK_THREADS: u32 = 256;
-    /// The strings that one warp packs.
+    /// The output of one warp.
+    const PACK_BYTES: u32 = 4096;
+    /// The host says where every so many strings start.
     const PACK_TILE: u32 = 128;
 
     struct Pack {
@@ -23,6 +25,7 @@ shared! {
         tile_starts: Ptr<u32>,
         out: Ptr<u8>,
         count: u32,
+        bytes: u32,
         /// Shorter strings are left out.
         shortest: u32,
     }
@@ -146,9 +149,10 @@ pub(super) fn pack(
         tile_starts: stream.table(&plan.tile_starts)?,
         out: stream.ptr(&out),
         count: (views.len() / VIEW_BYTES) as u32,
+        bytes: plan.bytes as u32,
         shortest: plan.shortest,
     };
-    let grid = Grid::warps(plan.tile_starts.len(), PACK_THREADS);
+    let grid = Grid::warps(plan.bytes.div_ceil(PACK_BYTES as usize), PACK_THREADS);
     // SAFETY: the plan was made from these views, which point within `data`.
     unsafe { stream.launch(PACK_STRINGS, grid, arguments) }?;
     Ok(out)
