@@ -8,12 +8,16 @@ use datafusion::physical_expr::conjunction;
 use datafusion::physical_expr::expressions::{BinaryExpr, DynamicFilterPhysicalExpr, lit};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::joins::HashJoinExec;
+use futures::FutureExt;
+use futures::channel::oneshot::{self, Sender};
+use futures::future::{self, OptionFuture};
 use itertools::{Itertools, izip};
 
 use super::{Expr, Join};
 use crate::array::{DeviceArray, DeviceBatch};
 use crate::compute::reduce::{Reducer, reduce};
 use crate::device::Stream;
+use crate::exec::operator::Gate;
 
 /// The filter that `join` would have filled.
 pub(super) fn filter_of(join: &HashJoinExec) -> Option<Arc<DynamicFilterPhysicalExpr>> {
@@ -21,8 +25,20 @@ pub(super) fn filter_of(join: &HashJoinExec) -> Option<Arc<DynamicFilterPhysical
     filter.downcast().ok()
 }
 
-/// Sets the filter from the build side's `keys`. It must be done before the probe side starts, and
-/// replaces whatever an earlier run of the plan left.
+/// Clears what an earlier run of the plan left in the filter, and holds `gate` shut until the result
+/// is dropped.
+pub(super) fn close(join: &Join, gate: &mut Option<Gate>) -> Result<Option<Sender<()>>> {
+    let Some(filter) = &join.dynamic_filter else {
+        return Ok(None);
+    };
+    filter.update(lit(true))?;
+    let (sender, dropped) = oneshot::channel();
+    let both = future::join(OptionFuture::from(gate.take()), dropped);
+    *gate = Some(both.map(drop).boxed().shared());
+    Ok(Some(sender))
+}
+
+/// Sets the filter from the build side's `keys`.
 pub(super) fn publish(
     join: &Join,
     stream: &Stream,
@@ -45,7 +61,6 @@ pub(super) fn publish(
         let bound = ScalarValue::try_from_array(bound, 0);
         bound.map(|bound| Arc::new(BinaryExpr::new(Arc::clone(key), op, lit(bound))) as Expr)
     });
-    filter.update(conjunction(terms.try_collect::<_, Vec<_>, _>()?))?;
-    filter.mark_complete();
-    Ok(())
+    // It is not marked complete, since the plan's next run changes it.
+    filter.update(conjunction(terms.try_collect::<_, Vec<_>, _>()?))
 }

@@ -1,5 +1,8 @@
 //! `GpuHashJoinExec`: builds one table of its left input, and streams the right past it. A join
 //! without keys is the same, with all left rows in one group.
+//!
+//! Both inputs start at once, so a chain of joins builds its small tables side by side. Only the
+//! scans that a join's bounds may prune wait for them.
 
 mod bounds;
 mod table;
@@ -28,6 +31,9 @@ use crate::device::{Module, Stream};
 
 type Expr = Arc<dyn PhysicalExpr>;
 
+/// Reading so many takes about as long as waiting for another scan would.
+const SMALL_BUILD_ROWS: usize = 1 << 22;
+
 pub(crate) struct Join {
     join_type: JoinType,
     on: Vec<(Expr, Expr)>,
@@ -40,6 +46,8 @@ pub(crate) struct Join {
     is_null_aware: bool,
     /// What the probe side's scans prune by.
     dynamic_filter: Option<Arc<DynamicFilterPhysicalExpr>>,
+    /// Whether the build side is too small to wait for the bounds of the joins above.
+    has_small_build: bool,
 }
 
 /// A condition that pairs with equal keys must also meet.
@@ -110,7 +118,17 @@ impl Join {
             nulls_match: false,
             is_null_aware: false,
             dynamic_filter: None,
+            has_small_build: false,
         })
+    }
+
+    /// Tells it about the most rows that its build side has.
+    pub(crate) fn with_build_rows(self, rows: Option<usize>) -> Self {
+        let has_small_build = rows.is_some_and(|rows| rows <= SMALL_BUILD_ROWS);
+        Self {
+            has_small_build,
+            ..self
+        }
     }
 
     /// Whether the output is in the order of the probe side's rows.
@@ -135,7 +153,12 @@ impl Join {
     }
 
     async fn start(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
-        let kept = run.map(run.all_partitions(0)?, |_, stream, batch| {
+        let (mut build_run, mut probe_run) = (run.clone(), run.clone());
+        build_run.gate.take_if(|_| self.has_small_build);
+        let bounds_unknown = bounds::close(&self, &mut probe_run.gate)?;
+        let probe_batches = probe_run.all_partitions(1)?;
+
+        let kept = run.map(build_run.all_partitions(0)?, |_, stream, batch| {
             detach(stream, &batch)
         });
         let kept: Vec<DeviceBatch> = kept.try_collect().await?;
@@ -147,9 +170,10 @@ impl Join {
             Table::try_new(self, run, stream, rows).map(Arc::new)
         };
         let table = run.clone().job(build).await?;
+        drop(bounds_unknown);
 
         let probing = Arc::clone(&table);
-        let probed = run.map(run.all_partitions(1)?, move |run, stream, batch| {
+        let probed = run.map(probe_batches, move |run, stream, batch| {
             probing.probe(run, stream, batch)
         });
         let (probing, rest_run) = (Arc::clone(&table), run.clone());

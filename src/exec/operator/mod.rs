@@ -23,7 +23,7 @@ use datafusion::physical_plan::{
 use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use itertools::Itertools;
 
-pub(super) use self::run::{Run, non_empty};
+pub(super) use self::run::{Gate, Run, non_empty};
 use super::{DeviceBatchStream, DeviceExec, GpuScanExec, download, execute_on_device};
 use crate::device::{Device, Module};
 
@@ -88,7 +88,32 @@ impl OperatorExec {
         self.operator.flow()
     }
 
-    async fn start(self, partition: usize, context: Arc<TaskContext>) -> Result<DeviceBatchStream> {
+    /// One partition, for which no scan below starts before `gate` ends.
+    fn execute_behind(
+        &self,
+        gate: Option<Gate>,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<DeviceBatchStream> {
+        let count = self.properties.partitioning.partition_count();
+        if partition >= count {
+            return internal_err!("{} has no partition {partition}", self.name());
+        }
+        let baseline = BaselineMetrics::new(&self.metrics, partition);
+        let batches = self
+            .clone()
+            .start(gate, partition, context)
+            .try_flatten_stream();
+        let counted = batches.inspect_ok(move |batch| baseline.record_output(batch.num_rows()));
+        Ok(counted.boxed())
+    }
+
+    async fn start(
+        self,
+        gate: Option<Gate>,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<DeviceBatchStream> {
         let device = Device::get(self.ordinal).await?;
         device.prepare(modules_of(&self)).await?;
         let counter = |name| MetricBuilder::new(&self.metrics).counter(name, partition);
@@ -99,6 +124,7 @@ impl OperatorExec {
             schema: self.schema(),
             context: Arc::clone(&context),
             partition,
+            gate,
             elapsed: MetricBuilder::new(&self.metrics).elapsed_compute(partition),
             on_host: counter("batches_evaluated_on_host"),
         };
@@ -169,14 +195,7 @@ impl DeviceExec for OperatorExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<DeviceBatchStream> {
-        let count = self.properties.partitioning.partition_count();
-        if partition >= count {
-            return internal_err!("{} has no partition {partition}", self.name());
-        }
-        let baseline = BaselineMetrics::new(&self.metrics, partition);
-        let batches = self.clone().start(partition, context).try_flatten_stream();
-        let counted = batches.inspect_ok(move |batch| baseline.record_output(batch.num_rows()));
-        Ok(counted.boxed())
+        self.execute_behind(None, partition, context)
     }
 }
 

@@ -9,10 +9,12 @@ use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::metrics::{Count, Time};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use futures::future::{BoxFuture, Shared};
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use itertools::Itertools;
 
+use super::OperatorExec;
 use crate::array::{DeviceArray, DeviceBatch};
 use crate::compute::concat::concat;
 use crate::compute::values::Kind;
@@ -20,10 +22,13 @@ use crate::device::{Device, Stream};
 use crate::exec::{DeviceBatchStream, execute_on_device};
 
 /// A job waits for its counts, so several are needed to keep the card busy.
-const JOBS_IN_FLIGHT: usize = 4;
+const JOBS_IN_FLIGHT: usize = 6;
 /// A batch that an operator makes is at most this many of the host's: 4M rows by default.
 const HOST_BATCHES: usize = 512;
-const MOST_COALESCED: usize = 32;
+const MOST_COALESCED: usize = 16;
+
+/// Ends when the joins above a scan have told it what to prune by.
+pub(crate) type Gate = Shared<BoxFuture<'static, ()>>;
 
 #[derive(Clone)]
 pub(crate) struct Run {
@@ -32,6 +37,8 @@ pub(crate) struct Run {
     pub(super) inputs: Vec<Arc<dyn ExecutionPlan>>,
     pub(super) context: Arc<TaskContext>,
     pub(super) partition: usize,
+    /// What the scans below wait for.
+    pub(crate) gate: Option<Gate>,
     /// The time that its jobs take.
     pub(super) elapsed: Time,
     /// The output's.
@@ -71,13 +78,17 @@ impl Run {
     }
 
     fn partition(&self, input: usize, index: usize) -> Result<DeviceBatchStream> {
-        let (plan, context) = (self.inputs[input].as_ref(), Arc::clone(&self.context));
-        Ok(non_empty(execute_on_device(
-            plan,
-            index,
-            context,
-            self.ordinal,
-        )?))
+        let (plan, context) = (Arc::clone(&self.inputs[input]), Arc::clone(&self.context));
+        let (gate, ordinal) = (self.gate.clone(), self.ordinal);
+        let batches = match (plan.downcast_ref::<OperatorExec>(), gate) {
+            (Some(operator), gate) => operator.execute_behind(gate, index, context)?,
+            (None, None) => execute_on_device(plan.as_ref(), index, context, ordinal)?,
+            (None, Some(gate)) => {
+                let start = move |()| execute_on_device(plan.as_ref(), index, context, ordinal);
+                gate.map(start).try_flatten_stream().boxed()
+            }
+        };
+        Ok(non_empty(batches))
     }
 
     /// Runs `work` on the device.
@@ -94,16 +105,14 @@ impl Run {
         device.run(timed).await
     }
 
-    /// The results of `work` on each batch, in order. Small batches that are waiting together are
-    /// joined first, since a job's launches cost the same however few its rows.
+    /// The results of `work` on each batch, in order. Small batches are joined first, since a job's
+    /// launches cost the same however few its rows.
     pub(crate) fn map<T: Send + 'static>(
         &self,
         batches: DeviceBatchStream,
         work: impl Fn(&Run, &Stream, DeviceBatch) -> Result<T> + Send + Sync + 'static,
     ) -> BoxStream<'static, Result<T>> {
-        let small = self.batch_rows() / MOST_COALESCED;
-        let groups = batches.ready_chunks(MOST_COALESCED);
-        let groups = groups.flat_map(move |waiting| stream::iter(coalesce(waiting, small)));
+        let groups = coalesce(batches, self.batch_rows() / MOST_COALESCED);
         let (run, work) = (self.clone(), Arc::new(work));
         let start = move |group: Vec<DeviceBatch>| {
             let work = Arc::clone(&work);
@@ -158,22 +167,32 @@ pub(crate) fn non_empty(batches: DeviceBatchStream) -> DeviceBatchStream {
     batches.try_filter(|b| ready(b.num_rows() > 0)).boxed()
 }
 
-/// Groups neighbouring batches of flat columns that have at most `small` rows.
-fn coalesce(batches: Vec<Result<DeviceBatch>>, small: usize) -> Vec<Result<Vec<DeviceBatch>>> {
-    let is_small = |batch: &DeviceBatch| {
+/// Groups neighbouring batches of flat columns until they have `enough` rows.
+fn coalesce(
+    batches: DeviceBatchStream,
+    enough: usize,
+) -> BoxStream<'static, Result<Vec<DeviceBatch>>> {
+    let is_small = move |batch: &DeviceBatch| {
         let is_flat = |column: &DeviceArray| Kind::of(column.data_type()).is_ok();
-        batch.num_rows() <= small && batch.columns().iter().all(is_flat)
+        batch.num_rows() < enough && batch.columns().iter().all(is_flat)
     };
-    let mut groups: Vec<Result<Vec<DeviceBatch>>> = Vec::new();
-    for batch in batches {
-        match (groups.last_mut(), batch) {
-            (Some(Ok(group)), Ok(batch)) if is_small(&group[0]) && is_small(&batch) => {
-                group.push(batch);
-            }
-            (_, batch) => groups.push(batch.map(|batch| vec![batch])),
-        }
-    }
-    groups
+    let mut held: Vec<DeviceBatch> = Vec::new();
+    let groups = batches
+        .map(Some)
+        .chain(stream::iter([None]))
+        .flat_map(move |next| {
+            let (is_complete, alone) = match next {
+                Some(Ok(batch)) if is_small(&batch) => {
+                    held.push(batch);
+                    let rows: usize = held.iter().map(DeviceBatch::num_rows).sum();
+                    (rows >= enough || held.len() == MOST_COALESCED, None)
+                }
+                other => (true, other.map(|next| next.map(|batch| vec![batch]))),
+            };
+            let group = (is_complete && !held.is_empty()).then(|| Ok(std::mem::take(&mut held)));
+            stream::iter(group.into_iter().chain(alone))
+        });
+    groups.boxed()
 }
 
 /// `batches`, with the next one always being made by a task of its own.
