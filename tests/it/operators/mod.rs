@@ -1,6 +1,7 @@
 //! The device's operators, each against stock DataFusion on the same tables.
 
 mod aggregates;
+mod auto;
 mod expressions;
 mod joins;
 mod plans;

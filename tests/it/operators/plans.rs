@@ -9,8 +9,8 @@ use datafusion::common::resources_err;
 use datafusion::logical_expr::{ColumnarValue, Volatility, create_udf};
 use datafusion::physical_plan::collect;
 
-use super::{Both, host_operators, total};
-use crate::sql::support::{Folder, answer, assert_mentions, batch, integers, rows, run};
+use super::{Both, total};
+use crate::sql::support::{Folder, answer, assert_mentions, batch, integers, rows};
 
 #[tokio::test]
 async fn explain_says_why_a_node_is_on_the_host() {
@@ -177,13 +177,4 @@ async fn an_operator_that_runs_out_of_memory_starts_again_on_the_host() {
         let ran = both.same_rows(&sql).await;
         assert_eq!(total(ran.plan.as_ref(), "restarts_on_host"), 1, "{sql}");
     }
-}
-
-#[tokio::test]
-async fn auto_leaves_a_small_query_on_the_host() {
-    let both = Both::new(46, 300).await;
-    run(&both.ours, "set gpu.mode = auto").await;
-    let ran = both.same_rows("select k, count(*) from t group by k").await;
-    assert!(host_operators(ran.plan.as_ref()).contains(&"AggregateExec"));
-    assert_mentions(&ran.explain(), &["decode=host (too little is read"]);
 }

@@ -1,4 +1,4 @@
-//! Seeded random queries over random tables. `RANDOM_QUERIES=N` runs N tables' worth.
+//! Seeded random queries over random tables. `RANDOM_QUERIES=10..20` runs those seeds.
 
 use std::ops::Range;
 
@@ -190,9 +190,14 @@ impl Generator {
 #[tokio::test]
 async fn random_queries_equal_stock() {
     const QUERIES: usize = 8;
-    let tables = std::env::var("RANDOM_QUERIES").map_or(3, |count| count.parse().unwrap());
+    let seeds = std::env::var("RANDOM_QUERIES").unwrap_or("0..3".into());
+    let (first, end): (u64, u64) = seeds
+        .split("..")
+        .map(|seed| seed.parse().unwrap())
+        .collect_tuple()
+        .unwrap();
     let (mut compared, mut on_device) = (0, 0);
-    for seed in 0..tables {
+    for seed in first..end {
         let (mut rng, tables) = (seeded(seed), Vec::new());
         let both = Both::new(seed, rng.random_range(3..500)).await;
         for option in [
@@ -226,5 +231,5 @@ async fn random_queries_equal_stock() {
         }
     }
     println!("{compared} queries were compared, and {on_device} ran wholly on the device");
-    assert!(on_device > tables as usize * QUERIES / 2);
+    assert!(on_device > (end - first) as usize * QUERIES / 2);
 }

@@ -1,0 +1,118 @@
+//! Where `auto` puts queries, over tables that are only planned and so can be of any size.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::stats::Precision;
+use datafusion::common::{Result, Statistics};
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::prelude::SessionContext;
+
+use crate::gpu;
+use crate::sql::support::{Side, answer, assert_mentions, run};
+
+/// One file of two integer columns, which does not exist.
+#[derive(Debug)]
+struct Imaginary {
+    rows: usize,
+    bytes: u64,
+}
+
+#[async_trait]
+impl TableProvider for Imaginary {
+    fn schema(&self) -> SchemaRef {
+        let fields = ["a", "b"].map(|name| Field::new(name, DataType::Int64, false));
+        Arc::new(Schema::new(fields.to_vec()))
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let statistics = Statistics::new_unknown(&self.schema());
+        let source = Arc::new(ParquetSource::new(self.schema()));
+        let config = FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), source)
+            .with_file(PartitionedFile::new("absent.parquet", self.bytes))
+            .with_statistics(statistics.with_num_rows(Precision::Exact(self.rows)))
+            .with_projection_indices(projection.cloned())?;
+        Ok(DataSourceExec::from_data_source(config.build()))
+    }
+}
+
+async fn session() -> SessionContext {
+    gpu::device();
+    let ctx = Side::Device.session();
+    for (name, rows, bytes) in [
+        ("tiny", 10, 1_000),
+        ("modest", 1_000_000, 10_000_000),
+        ("large", 10_000_000, 1_000_000_000),
+        ("huge", 10_000_000_000, 100_000_000_000),
+    ] {
+        (ctx.register_table(name, Arc::new(Imaginary { rows, bytes }))).unwrap();
+    }
+    run(&ctx, "set gpu.mode = auto").await;
+    ctx
+}
+
+async fn plan(ctx: &SessionContext, sql: &str) -> String {
+    answer(ctx, &format!("explain format indent {sql}")).await
+}
+
+#[tokio::test]
+async fn a_small_table_goes_where_its_query_does() {
+    let ctx = session().await;
+    let alone = plan(&ctx, "select a, sum(b) from tiny group by a").await;
+    assert_mentions(&alone, &["decode=host (too little is read for"]);
+    let joined = plan(&ctx, "select sum(large.b) from tiny join large using (a)").await;
+    assert_mentions(&joined, &["GpuAggregateExec", "GpuHashJoinExec"]);
+    assert_eq!(joined.matches("decode=device").count(), 2);
+}
+
+#[tokio::test]
+async fn state_that_may_not_fit_stays_on_the_host() {
+    let ctx = session().await;
+    for (sql, node) in [
+        ("select a, sum(b) from huge group by a", "AggregateExec"),
+        ("select * from huge l join huge r using (a)", "HashJoinExec"),
+        ("select * from huge order by a", "SortExec"),
+    ] {
+        let plan = plan(&ctx, sql).await;
+        assert!(!plan.contains(&format!("Gpu{node}")), "{plan}");
+        assert_mentions(&plan, &[&format!("{node}: its state may not fit")]);
+    }
+    for (sql, node) in [
+        ("select sum(b) from huge", "GpuAggregateExec"),
+        ("select * from tiny join huge using (a)", "GpuHashJoinExec"),
+        ("select * from huge order by a limit 9", "GpuSortExec"),
+    ] {
+        assert_mentions(&plan(&ctx, sql).await, &[node]);
+    }
+}
+
+#[tokio::test]
+async fn a_repeated_query_moves_to_the_device_once_its_kernels_are_compiled() {
+    let ctx = session().await;
+    let sql = "select max(a % b % a % b) from modest";
+    assert_mentions(&plan(&ctx, sql).await, &["to pay for compiling"]);
+    for _ in 0..6000 {
+        if plan(&ctx, sql).await.contains("GpuAggregateExec") {
+            return;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    }
+    panic!("the kernels were never compiled");
+}
