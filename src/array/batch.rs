@@ -14,8 +14,10 @@ use super::download::{self, Downloaded};
 use super::{DeviceArray, upload};
 use crate::device::{Device, Stream};
 
-/// About how much is brought to the host at a time.
-const DOWNLOAD_BYTES: usize = 16 << 20;
+/// About how much is brought to the host at a time. Each column takes a transfer, which should be
+/// large; but the less there is in all, the more of it the reader finds in its cache.
+const COLUMN_DOWNLOAD_BYTES: usize = 1 << 20;
+const MOST_DOWNLOAD_BYTES: usize = 16 << 20;
 const ROW_TOO_LARGE: &str = "One row holds more than 2 GiB of strings in one column";
 
 /// Columns of equal length on one device: the counterpart of a [`RecordBatch`].
@@ -151,7 +153,8 @@ impl DeviceBatch {
             .iter()
             .map(DeviceArray::approximate_bytes)
             .sum();
-        let window = rows.div_ceil(bytes.div_ceil(DOWNLOAD_BYTES).max(1));
+        let at_a_time = MOST_DOWNLOAD_BYTES.min(COLUMN_DOWNLOAD_BYTES * (self.columns.len() + 1));
+        let window = rows.div_ceil(bytes.div_ceil(at_a_time).max(1));
         let window = window
             .max(1)
             .div_ceil(batch_size)

@@ -18,7 +18,7 @@ struct Rates {
 /// For rows that are decoded and handed to the host.
 const DECODING: Rates = Rates {
     core: 0.25e9,
-    device: 8e9,
+    device: 4e9,
 };
 /// For rows that go on into a join, an aggregate or a sort.
 const QUERYING: Rates = Rates {
