@@ -22,8 +22,8 @@ const DECODING: Rates = Rates {
 };
 /// For rows that go on into a join, an aggregate or a sort.
 const QUERYING: Rates = Rates {
-    core: 0.05e9,
-    device: 10e9,
+    core: 0.11e9,
+    device: 14e9,
 };
 /// What a scan on the device takes, however small.
 const SCAN_SECONDS: f64 = 0.002;

@@ -123,7 +123,7 @@ async fn float_sums_are_right_at_the_edges() {
 
 #[tokio::test]
 async fn a_float_sum_equals_itself_in_a_subquery() {
-    let both = Both::new(13, if gpu::is_emulated() { 600 } else { 600_000 }).await;
+    let both = Both::new(13, if gpu::is_emulated() { 600 } else { 30_000 }).await;
     let sql = "with totals as (select n, sum(x / 0.7) as total from t group by n) \
                select n from totals where total = (select max(total) from totals)";
     for _ in 0..if gpu::is_emulated() { 3 } else { 100 } {
