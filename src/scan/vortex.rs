@@ -46,8 +46,7 @@ impl Prune for Vortex {
         _: Decoder,
     ) -> Result<()> {
         let columns = exprs.iter().flat_map(collect_columns).map(|it| it.index());
-        selection.leaves = columns.sorted().dedup().collect();
-        Ok(())
+        selection.select_columns(columns.sorted().dedup().collect())
     }
 
     async fn prune(

@@ -5,10 +5,12 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::SchemaRef;
-use datafusion::common::{HashMap, Result, exec_datafusion_err, exec_err};
+use datafusion::common::{DataFusionError, HashMap, Result, exec_datafusion_err, exec_err};
 use datafusion::execution::cache::cache_manager::{CachedFileMetadataEntry, FileMetadata};
 use datafusion::execution::runtime_env::RuntimeEnv;
+use itertools::Itertools;
 use object_store::{ObjectMeta, ObjectStore};
+use rayon::prelude::*;
 use vortex::arrow::ArrowSessionExt;
 use vortex::file::{DeserializeStep, EOF_SIZE, Footer, MAGIC_BYTES, MAX_POSTSCRIPT_SIZE};
 use vortex::layout::layouts::flat::Flat;
@@ -25,6 +27,7 @@ const GROUP_BYTES: u64 = 32 << 20;
 /// segments belong to two groups.
 const GROUP_ROWS: Range<u64> = 1 << 13..1 << 19;
 const MOST_GROUPS: u64 = 1 << 20;
+const MANY_SEGMENTS: usize = 2000;
 
 /// A file's footer, and what has since been worked out from it.
 pub struct VortexFooter {
@@ -32,7 +35,7 @@ pub struct VortexFooter {
     /// In the Arrow types that the vortex crates give it.
     pub(super) schema: SchemaRef,
     group_rows: usize,
-    columns: Vec<OnceLock<Column>>,
+    columns: Vec<OnceLock<Result<Column, Arc<DataFusionError>>>>,
     encodings: Option<ReadContext>,
 }
 
@@ -107,11 +110,26 @@ impl VortexFooter {
 
     /// Where a top-level column's values and zone map are.
     pub(super) fn column(&self, index: usize) -> Result<&Column> {
-        if let Some(column) = self.columns[index].get() {
-            return Ok(column);
+        let find = || {
+            Ok(catch_damage(|| {
+                Column::try_new(self.stored.layout(), index)
+            })?)
+        };
+        let column = self.columns[index].get_or_init(find).as_ref();
+        column.map_err(|error| DataFusionError::Shared(Arc::clone(error)))
+    }
+
+    /// Finds the segments of `columns` now. In a large file the link waits for this, so it is
+    /// shared between threads.
+    pub(super) fn find_columns(&self, columns: &[usize]) -> Result<()> {
+        let missing = columns
+            .iter()
+            .filter(|it| self.columns[**it].get().is_none());
+        let find = |index: &usize| self.column(*index).map(drop);
+        match self.stored.segment_map().len() > MANY_SEGMENTS {
+            true => missing.collect_vec().into_par_iter().try_for_each(find),
+            false => { missing }.try_for_each(find),
         }
-        let column = catch_damage(|| Column::try_new(self.stored.layout(), index))?;
-        Ok(self.columns[index].get_or_init(|| column))
     }
 
     /// The bytes of a segment.

@@ -93,6 +93,12 @@ impl VortexSelection {
         }
     }
 
+    /// Keeps only the ascending `columns`.
+    pub fn select_columns(&mut self, columns: Arc<[usize]>) -> Result<()> {
+        self.leaves = columns;
+        self.metadata.footer.find_columns(&self.leaves)
+    }
+
     /// The selected rows of `group`, numbered from the file's first.
     pub(super) fn ranges_in(&self, group: &RowGroupSelection) -> Vec<Range<usize>> {
         let start = self.metadata.footer.row_group(group.index).start;
