@@ -1,11 +1,11 @@
-// Runs the cascades of encodings of many chunks. A warp takes a tile of one chunk, 256 rows at a
-// time. Each lane keeps 8 of those in registers, 32 apart so that loads and stores coalesce, and
+// Runs the cascades of encodings of many chunks. A warp takes a tile of one chunk, 128 rows at a
+// time. Each lane keeps 4 of those in registers, 32 apart so that loads and stores coalesce, and
 // takes them through the chunk's steps. Warps share nothing. The bound is writing the output.
 #include "bits.cuh"
 #include "places.cuh"
 #include "warp.cuh"
 
-constexpr u32 PER_LANE = 8;
+constexpr u32 PER_LANE = 4;
 constexpr u32 ALL_VALID = (1u << PER_LANE) - 1;
 
 template <class Work>
@@ -219,7 +219,9 @@ struct Registers {
   }
 };
 
-KERNEL(THREADS, 3) run_cascades(Cascades job) {
+KERNEL(THREADS, 5) run_cascades(Cascades job) {
+  // Few cascades set values aside, so those do not take registers from the rest.
+  __shared__ u64 held[PER_LANE][THREADS];
   const CascadeTask& task = task_of(job.tasks, job.count, warp_in_grid());
   Rows rows = task.rows;
   u32 tile = (warp_in_grid() - rows.first_worker) * CASCADE_TILE;
@@ -228,7 +230,6 @@ KERNEL(THREADS, 3) run_cascades(Cascades job) {
     Registers own = {job.spaces, rows.first + done,
                      rows.first + min(done + PER_LANE * WARP, end) - 1};
     u64(&values)[PER_LANE] = own.values;
-    u64 held[PER_LANE] = {};
     u32 held_valid = 0;
     own.valid = ALL_VALID;
     for (u32 i = 0; i < task.steps; i++) {
@@ -292,12 +293,12 @@ KERNEL(THREADS, 3) run_cascades(Cascades job) {
           own.valid = 0;
           break;
         case Action::Hold:
-          for_each_row([&](u32 k) { held[k] = values[k]; });
+          for_each_row([&](u32 k) { held[k][threadIdx.x] = values[k]; });
           held_valid = own.valid;
           own.valid = ALL_VALID;
           break;
         case Action::AddHeld:
-          for_each_row([&](u32 k) { values[k] += held[k] * step.a; });
+          for_each_row([&](u32 k) { values[k] += held[k][threadIdx.x] * step.a; });
           own.valid &= held_valid;
           break;
       }

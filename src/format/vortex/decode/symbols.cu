@@ -1,8 +1,8 @@
 // Makes views of strings, and first expands those that are stored as symbols (FSST and OnPair).
 //
 // A block takes rows of one chunk, and a warp a tile of them. A tile's codes are one stream, so a
-// lane takes a code and not a string: long strings cost no more than short ones. Bytes gather in
-// shared memory and leave 16 to a lane. Then a lane makes a view. The bound is instruction issue.
+// lane takes two codes and not a string: long strings cost no more than short. Bytes gather in
+// shared memory and leave 16 to a lane. Then a lane makes a view. The bound is the L1 cache.
 #include "places.cuh"
 #include "views.cuh"
 
@@ -97,7 +97,7 @@ struct OnPair {
 
 template <class Symbols>
 DEVICE void expand(const Tile& tile, Symbols symbols) {
-  __shared__ uint4 staging[WARPS][2 * WARP];
+  __shared__ uint4 staging[WARPS][3 * WARP];
   uint4* staged = staging[warp_in_block()];
   const auto* codes = tile.values<typename Symbols::Code>(tile.task.codes);
   const u32* offsets = tile.values<u32>(tile.task.offsets);
@@ -106,25 +106,33 @@ DEVICE void expand(const Tile& tile, Symbols symbols) {
   uint4* out = reinterpret_cast<uint4*>(text) + lane();
 
   u32 at = offsets[tile.first] + lane(), stop = offsets[tile.end], done = 0, held = 0, seen = 0;
-  for (u32 code = at < stop ? codes[at] : 0; at - lane() < stop; at += WARP) {
-    u32 next = at + WARP < stop ? codes[at + WARP] : 0;
-    auto symbol = symbols.symbol(code, at < stop);
-    code = next;
-    u32 through = warp_scan(symbol.size);
+  auto code_at = [&](u32 index) { return index < stop ? u32(codes[index]) : 0; };
+  auto stage = [&](const auto& symbol, u32 through) {
     u8* to = reinterpret_cast<u8*>(staged) + held + through - symbol.size;
 #pragma unroll
     for (u32 i = 0; i < sizeof symbol.words; i++) {
       if (i < symbol.size) to[i] = symbol.words[i / 4] >> i % 4 * 8;
     }
     for (u32 word : symbol.words) seen |= word;
-    held += from_lane(through, WARP - 1);
-    if (held < FLUSHED) continue;
-    if (size - done < FLUSHED) return tile.fail(Fault::StringSize);
-    __syncwarp();
-    out[done / 16] = staged[lane()];
-    staged[lane()] = staged[WARP + lane()];
-    __syncwarp();
-    done += FLUSHED, held -= FLUSHED;
+  };
+  // Two codes a lane share one scan, in the halves of a word.
+  for (u32 first = code_at(at), second = code_at(at + WARP); at - lane() < stop;) {
+    auto low = symbols.symbol(first, at < stop), high = symbols.symbol(second, at + WARP < stop);
+    at += 2 * WARP;
+    first = code_at(at), second = code_at(at + WARP);
+    u32 through = warp_scan(low.size | high.size << 16), total = from_lane(through, WARP - 1);
+    stage(low, through & 0xffff);
+    held += total & 0xffff;
+    stage(high, through >> 16);
+    held += total >> 16;
+    for (; held >= FLUSHED; done += FLUSHED, held -= FLUSHED) {
+      if (size - done < FLUSHED) return tile.fail(Fault::StringSize);
+      __syncwarp();
+      out[done / 16] = staged[lane()];
+      staged[lane()] = staged[WARP + lane()];
+      if (held > 2 * FLUSHED) staged[WARP + lane()] = staged[2 * WARP + lane()];
+      __syncwarp();
+    }
   }
   if (done + held != size) return tile.fail(Fault::StringSize);
   __syncwarp();
