@@ -20,19 +20,18 @@ pub fn file_statistics(footer: Arc<VortexFooter>, table_schema: &Schema) -> Stat
     let metadata = &VortexMetadata::new(footer, table_schema);
     let rows = metadata.footer.rows();
     let mut statistics = Statistics::default().with_num_rows(Precision::Exact(rows));
-    let mut total = 0usize;
     for field in table_schema.fields() {
         let width = field
             .data_type()
             .primitive_width()
             .unwrap_or(2 * VIEW_BYTES);
         let bytes = rows.saturating_mul(width);
-        total = total.saturating_add(bytes);
         let column = of_column(metadata, field).unwrap_or_default();
         statistics =
             statistics.add_column_statistics(column.with_byte_size(Precision::Inexact(bytes)));
     }
-    statistics.with_total_byte_size(Precision::Inexact(total))
+    // As for Parquet there is no total, so joins over strings choose their sides by rows.
+    statistics
 }
 
 /// `None` unless the file stores `field` in the table's type: a cast may change order and nulls.
