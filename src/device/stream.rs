@@ -137,7 +137,14 @@ impl<'a> Stream<'a> {
 
     /// `buffer`'s address, valid until the job or the enclosing [`Stream::scope`] ends.
     pub fn ptr<T>(&self, buffer: &DeviceBuffer) -> Ptr<T> {
-        self.held.borrow_mut().push(Arc::clone(&buffer.allocation));
+        let mut held = self.held.borrow_mut();
+        // A batch's buffers mostly share one allocation.
+        if !held
+            .last()
+            .is_some_and(|last| Arc::ptr_eq(last, &buffer.allocation))
+        {
+            held.push(Arc::clone(&buffer.allocation));
+        }
         Ptr::at(buffer.address())
     }
 

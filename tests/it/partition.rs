@@ -147,7 +147,7 @@ async fn check_hash(host: &RecordBatch, device: &DeviceBatch, keys: &[usize], co
 
 #[tokio::test]
 async fn small_every_type_moves_sliced_and_nullable() {
-    for (seed, count) in [(0, 1), (1, 5), (2, 256), (3, 300)] {
+    for (seed, count) in [(0, 1), (1, 5), (2, 256), (3, 300), (4, 9000)] {
         let rng = &mut random::seeded(seed);
         let (fields, rows, skipped) = (all_fields(rng), 1100, rng.random_range(1..70));
         let host = random::batch(rng, &fields, skipped + rows + 3, Shape::default());
@@ -163,7 +163,7 @@ async fn small_tile_edges() {
     let rng = &mut random::seeded(4);
     let host = random::batch(rng, &mixed_fields(), 2 * TILE + 1, Shape::default());
     let edges = [32, 512, 1024, TILE / 2, TILE, 2 * TILE].map(|edge| [edge - 1, edge, edge + 1]);
-    let counts = [2, 3, 16, 256, 257].into_iter().cycle();
+    let counts = [2, 3, 16, 256, 257, 300, 9000].into_iter().cycle();
     for (rows, count) in [0, 0, 1].into_iter().chain(edges.concat()).zip(counts) {
         check_random_ids(rng, &host.slice(0, rows), count, 0.0).await;
     }
@@ -174,7 +174,9 @@ async fn small_tile_edges() {
 async fn any_count_and_any_skew() {
     let rng = &mut random::seeded(5);
     let host = random::batch(rng, &mixed_fields()[..3], TILE + 77, Shape::default());
-    for count in [1, 2, 4, 5, 100, 255, 256, 257, 4096, 65_535, 65_536] {
+    for count in [
+        1, 2, 4, 5, 100, 255, 256, 257, 4096, 8192, 8193, 65_535, 65_536,
+    ] {
         for hot_share in [0.0, 0.9, 1.0] {
             check_random_ids(rng, &host, count, hot_share).await;
         }

@@ -79,6 +79,29 @@ KERNEL(MOST_THREADS, 2) count_tiles(Count job) {
   tiles.counts[threadIdx.x * gridDim.x + blockIdx.x] = tile_count(counters) - filling;
 }
 
+// For a wide pass, a warp is a whole block and takes a tile of its own. Its counters do not fit
+// shared memory, so they are the tile counts themselves, and it waits on one for each 32 rows.
+KERNEL(WARP) rank_wide(Count job) {
+  const Tiles& tiles = job.tiles;
+  u32 first = blockIdx.x * tile_rows(), rows = min(tile_rows(), tiles.rows - first);
+  u32 ids[PER_THREAD];
+  find_ids(job, first, rows, ids);
+  if (job.source == Source::Ids) check_ids(job, first, ids);
+#pragma unroll
+  for (u32 i = 0; i < PER_THREAD; i++) {
+    if (i * WARP >= rows) break;
+    bool exists = has_row(i, rows);
+    u32 digit = ids[i] & low_bits(tiles.bits);
+    u32 peers = __match_any_sync(ALL_LANES, exists ? digit : ~0u);
+    u32* counter = tiles.counts + digit * gridDim.x + blockIdx.x;
+    u32 rank = exists ? *counter + __popc(peers & lanes_below()) : 0;
+    __syncwarp();
+    if (exists && peers >> lane() == 1) *counter = rank + 1;
+    __syncwarp();
+    if (exists) tiles.digits[first + own_row(i)] = digit << 16 | rank;
+  }
+}
+
 // A thread counts one partition's rows among sorted ids, by two binary searches.
 KERNEL(RADIX) count_sorted(CountSorted job) {
   u32 partition = blockIdx.x * RADIX + threadIdx.x;

@@ -1,8 +1,8 @@
 //! Groups a batch's rows into partitions, stably and with no atomic for a row.
 //!
-//! Up to 256 partitions take one [`Pass`]. More take two, by the low half of the id's bits and then
-//! the high half. A pass moves bitmaps and fixed-width values; for strings and lists it moves the
-//! rows' numbers, by which they are gathered at the end.
+//! Up to 256 partitions, or few rows, take one [`Pass`]. Others take two, by the low half of the
+//! id's bits and then the high half. A pass moves bitmaps and fixed-width values; for strings and
+//! lists it moves the rows' numbers, by which they are gathered at the end.
 
 mod api;
 mod pass;
@@ -157,8 +157,12 @@ impl<'a> Job<'a> {
         stream
             .device()
             .load_modules(&[&COUNT_MODULE, &MOVE_MODULE, &prefix::MODULE])?;
-        let results =
-            stream.alloc_zeroed(size_of::<u64>() + count.next_power_of_two() * size_of::<u32>())?;
+        let rows = row_count(batch.num_rows())?;
+        let wide_counts = pass::wide_counts(rows, count as u32);
+        let results_len = size_of::<u64>() + count.next_power_of_two() * size_of::<u32>();
+        let zeroed =
+            stream.alloc_zeroed(results_len + wide_counts.unwrap_or(0) * size_of::<u32>())?;
+        let results = zeroed.slice(0..results_len);
         let mut ids = Ids {
             source: Source::Ids,
             values: Integers::NONE,
@@ -166,8 +170,9 @@ impl<'a> Job<'a> {
             partitions: Divisor::new(count as u32),
             limit: count as u32,
             first_turn: 0,
-            rows: row_count(batch.num_rows())?,
+            rows,
             error: stream.ptr(&results),
+            zeroed_counts: stream.ptr::<u8>(&zeroed).offset(results_len).cast(),
         };
         let mut read = |column: &DeviceArray| {
             if let Layout::Fixed { values, width } = &column.layout {
@@ -216,7 +221,7 @@ impl<'a> Job<'a> {
         // SAFETY: the ids have their rows, and no pass has more digits than `results` has sizes.
         let count =
             |ids, bits: Range<u32>, kept| unsafe { Pass::count(stream, ids, bits, sizes, kept) };
-        if partitions <= RADIX {
+        if partitions <= RADIX || pass::wide_counts(self.ids.rows, partitions).is_some() {
             return move_rows(&count(self.ids, 0..bits, Ptr::NULL)?, None);
         }
         let mut kept = stream.alloc(self.ids.rows as usize * size_of::<u16>())?;

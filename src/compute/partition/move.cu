@@ -151,3 +151,40 @@ KERNEL(MOST_THREADS, 2) move_tiles(Move job) {
     staged = fetch(job.columns[index], tile, stage);
   }
 }
+
+// For a wide pass, a thread moves one row straight to its place. The rows are few enough to stay in
+// the cache, and the launch takes longer than they do.
+KERNEL(WIDE_THREADS) move_wide(Move job) {
+  __shared__ u32 starts[WIDE_RADIX];
+  const Tiles& tiles = job.tiles;
+  u32 radix = 1u << tiles.bits, each = div_ceil(radix, WIDE_THREADS), sum = 0;
+  u32 begin = min(threadIdx.x * each, radix), end = min(begin + each, radix);
+  for (u32 digit = begin; digit < end; digit++) sum += starts[digit] = tiles.totals[digit];
+  u32 start = block_prefix_sum(sum).before;
+  for (u32 digit = begin; digit < end; digit++) {
+    u32 size = starts[digit];
+    starts[digit] = start;
+    start += size;
+  }
+  __syncthreads();
+
+  u32 row = blockIdx.x * WIDE_THREADS + threadIdx.x;
+  if (row >= tiles.rows) return;
+  u32 digit = tiles.digits[row] >> 16, rank = u16(tiles.digits[row]);
+  u32 tile = digit * div_ceil(tiles.rows, WIDE_TILE) + row / WIDE_TILE;
+  u32 place = starts[digit] + tiles.counts[tile] + rank;
+  if (job.scatter_map) job.scatter_map[row] = place;
+  for (u32 index = 0; index < job.column_count; index++) {
+    const Column& column = job.columns[index];
+    u32* words = reinterpret_cast<u32*>(column.to);
+    if (column.kind == Kind::Bits) {
+      merge_bits(words, place, is_set(column.bits, row));
+    } else if (column.kind == Kind::RowNumbers) {
+      words[place] = row;
+    } else if (!column.half) {
+      as_elements(column.to, column.width, [&](auto* to) {
+        to[place] = reinterpret_cast<decltype(to)>(column.values)[row];
+      });
+    }
+  }
+}

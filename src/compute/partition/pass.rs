@@ -4,6 +4,9 @@
 //! ids ──► count_tiles ──► counts[digit][tile] ──► prefix sums ──► move_tiles ──► columns
 //!                     └─► digits ───────────────────────────────►
 //! ```
+//!
+//! Few rows are bound by launches, not by memory. A *wide* pass takes them by up to 13 bits at once:
+//! the same steps, with a tile for each warp and no staging.
 
 use std::ops::Range;
 
@@ -25,6 +28,9 @@ shared! {
     const MOST_THREADS: u32 = 512;
     const PER_THREAD: u32 = 16;
     const NARROW_BITS: u32 = 2;
+    const WIDE_RADIX: u32 = 8192;
+    const WIDE_TILE: u32 = 32 * PER_THREAD;
+    const WIDE_THREADS: u32 = 1024;
     /// Wider values fit shared memory only half a tile at a time.
     const STAGED_WIDTH: u32 = 8;
     /// Columns travel in the launch's arguments, which spares small inputs a transfer.
@@ -40,6 +46,7 @@ shared! {
     pub(super) enum BadId: u32 { Null, OutOfRange }
 
     struct Tiles {
+        /// In a wide pass, each row's digit above its rank.
         digits: Ptr<u32>,
         /// By digit and then tile: its rows, and after the prefix sums those of earlier tiles.
         counts: Ptr<u32>,
@@ -114,6 +121,8 @@ pub(crate) static MOVE_MODULE: Module = Module {
     headers: HEADERS,
 };
 static COUNT_TILES: Kernel = COUNT_MODULE.kernel("count_tiles");
+static RANK_WIDE: Kernel = COUNT_MODULE.kernel("rank_wide");
+static MOVE_WIDE: Kernel = MOVE_MODULE.kernel("move_wide");
 static COUNT_SORTED: Kernel = COUNT_MODULE.kernel("count_sorted");
 static MOVE_TILES: Kernel = MOVE_MODULE.kernel("move_tiles");
 
@@ -131,6 +140,8 @@ pub(super) struct Ids {
     pub(super) rows: u32,
     /// Where a bad id is reported.
     pub(super) error: Ptr<u64>,
+    /// For a wide pass, [`wide_counts`] zeros.
+    pub(super) zeroed_counts: Ptr<u32>,
 }
 
 /// Rows that are counted by digit, and can be moved.
@@ -219,21 +230,33 @@ impl<'a> Pass<'a> {
         totals: Ptr<u32>,
         kept_ids: Ptr<u16>,
     ) -> Result<Self> {
-        let threads = threads(stream);
-        let tile_count = ids.rows.div_ceil(threads * PER_THREAD);
-        let digit_words = if bits.len() as u32 <= NARROW_BITS {
-            1
+        let radix = 1 << bits.len();
+        let is_wide = radix > RADIX as usize;
+        let threads = if is_wide {
+            WIDE_TILE / PER_THREAD
         } else {
-            PER_THREAD / 4
+            threads(stream)
+        };
+        let tile_count = ids.rows.div_ceil(threads * PER_THREAD);
+        let digit_words = match bits.len() as u32 {
+            _ if is_wide => PER_THREAD,
+            ..=NARROW_BITS => 1,
+            _ => PER_THREAD / 4,
         };
         let digit_words = (tile_count * threads * digit_words) as usize;
-        let radix = 1 << bits.len();
-        let scratch =
-            stream.alloc((digit_words + radix * tile_count as usize) * size_of::<u32>())?;
-        let digits = stream.ptr(&scratch);
+        let counts = if is_wide {
+            0
+        } else {
+            radix * tile_count as usize
+        };
+        let digits = stream.ptr(&stream.alloc((digit_words + counts) * size_of::<u32>())?);
         let tiles = Tiles {
             digits,
-            counts: digits.offset(digit_words),
+            counts: if is_wide {
+                ids.zeroed_counts
+            } else {
+                digits.offset(digit_words)
+            },
             totals,
             rows: ids.rows,
             bits: bits.len() as u32,
@@ -257,7 +280,8 @@ impl<'a> Pass<'a> {
         };
         // SAFETY: the caller's promise, and the scratch is sized for this grid.
         unsafe {
-            stream.launch(COUNT_TILES, pass.grid(), arguments)?;
+            let kernel = if is_wide { RANK_WIDE } else { COUNT_TILES };
+            stream.launch(kernel, pass.grid(), arguments)?;
             prefix::sum_equal_runs(stream, tiles.counts, radix, tile_count, totals)?;
         }
         Ok(pass)
@@ -316,9 +340,21 @@ impl<'a> Pass<'a> {
             columns: [Column::row_numbers(Ptr::NULL); COLUMNS_PER_LAUNCH],
         };
         arguments.columns[..columns.len()].copy_from_slice(columns);
-        let grid = self.grid().with_shared_memory(tile_bytes(self.threads));
+        let (kernel, grid) = match 1 << self.tiles.bits > RADIX {
+            true => (
+                MOVE_WIDE,
+                Grid::new(
+                    self.tiles.rows.div_ceil(WIDE_THREADS) as usize,
+                    WIDE_THREADS,
+                ),
+            ),
+            false => (
+                MOVE_TILES,
+                self.grid().with_shared_memory(tile_bytes(self.threads)),
+            ),
+        };
         // SAFETY: the caller's promise. The places are a permutation, whatever the ids were.
-        unsafe { self.stream.launch(MOVE_TILES, grid, arguments) }
+        unsafe { self.stream.launch(kernel, grid, arguments) }
     }
 
     fn tile_count(&self) -> u32 {
@@ -328,6 +364,15 @@ impl<'a> Pass<'a> {
     fn grid(&self) -> Grid {
         Grid::new(self.tile_count() as usize, self.threads)
     }
+}
+
+/// The number of tile counts that a wide pass needs, if that is the way to take these rows.
+pub(super) fn wide_counts(rows: u32, partitions: u32) -> Option<usize> {
+    const MOST_ROWS: u32 = 1 << 20;
+    let radix = partitions.next_power_of_two();
+    let counts = radix as usize * rows.div_ceil(WIDE_TILE) as usize;
+    let is_wide = (RADIX + 1..=WIDE_RADIX).contains(&radix) && rows <= MOST_ROWS;
+    (is_wide && counts <= 8 * MOST_ROWS as usize).then_some(counts)
 }
 
 /// The shared memory for a tile's order and one of its columns, which may start anywhere.
