@@ -12,6 +12,7 @@ use crate::gpu;
 use crate::random::{self, Shape};
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn every_type_comes_back_sliced_and_in_batches() {
     for seed in 0..12 {
         let rng = &mut random::seeded(seed);
@@ -37,6 +38,7 @@ async fn every_type_comes_back_sliced_and_in_batches() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_large_batch_crosses_in_pieces_and_each_batch_owns_its_memory() {
     let numbers: ArrayRef = Arc::new(UInt32Array::from_iter_values(0..5_000_000));
     let host = RecordBatch::try_from_iter([("n", numbers)]).unwrap();
@@ -58,6 +60,7 @@ async fn a_large_batch_crosses_in_pieces_and_each_batch_owns_its_memory() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn downloaded_views_hold_only_their_own_bytes() {
     let words = StringViewArray::from_iter_values((0..1000).map(|n| format!("{n:020}")));
     let picked = take(

@@ -126,6 +126,7 @@ fn sample(rng: &mut StdRng, kind: usize, len: usize) -> Vec<u8> {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn pages_of_every_kind_and_size_come_back() {
     let rng = &mut seeded(1);
     let mut pages = vec![vec![], vec![7], vec![0; 140_000], sample(rng, 6, 300_000)];
@@ -171,6 +172,7 @@ fn unusual_snappy(rng: &mut StdRng, len: usize, longest_literal: u32) -> (Vec<u8
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn snappy_matches_may_reach_anywhere() {
     let rng = &mut seeded(2);
     let cases = [(20_000, 1), (140_000, 100), (200_000, 40_000)]
@@ -182,6 +184,7 @@ fn snappy_matches_may_reach_anywhere() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn lz4_lengths_may_span_windows() {
     let mut plain = noise(&mut seeded(3), 1_200_000);
     plain.extend([255; 70_000]);
@@ -192,6 +195,7 @@ fn lz4_lengths_may_span_windows() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn zstd_of_every_level_comes_back() {
     let rng = &mut seeded(6);
     let mut cases = Vec::new();
@@ -206,6 +210,7 @@ fn zstd_of_every_level_comes_back() {
 
 /// Flushing makes small blocks, which reuse the tables and offsets of those before them.
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn zstd_may_be_streamed_in_several_frames() {
     let rng = &mut seeded(7);
     let cases = [(0, 1), (0, 9), (1, 19), (4, 3), (3, 3), (6, 7)].map(|(kind, level)| {
@@ -243,6 +248,7 @@ const SINGLE_CODES: u8 = 0b0101_0100;
 const REUSED_CODES: u8 = 0b1111_1100;
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn zstd_corners_that_writers_avoid_come_back() {
     let start: &[u8] = &[
         &[12 << 3][..],
@@ -273,6 +279,7 @@ fn zstd_corners_that_writers_avoid_come_back() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn zstd_faults_say_which_part_is_wrong() {
     let with_dictionary = vec![0x28, 0xb5, 0x2f, 0xfd, 1, 0, 7, 1, 0, 0];
     for (frame, part) in [
@@ -295,6 +302,7 @@ fn zstd_faults_say_which_part_is_wrong() {
 
 /// The blocks of a large page wait for one another. Above 4 MiB they leave references instead.
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn large_pages_come_back() {
     let rng = &mut seeded(8);
     let mut plain = sample(rng, 6, 20_000);
@@ -309,6 +317,7 @@ fn large_pages_come_back() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn a_page_that_lies_about_its_size_is_reported() {
     let plain = sample(&mut seeded(4), 0, 10_000);
     for codec in CODECS {
@@ -322,6 +331,7 @@ fn a_page_that_lies_about_its_size_is_reported() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn a_match_before_the_start_is_reported() {
     for offset in [0, 2] {
         let snappy = [5, 0, b'a', 1, offset];
@@ -332,6 +342,7 @@ fn a_match_before_the_start_is_reported() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn damage_stays_within_its_page() {
     let rng = &mut seeded(5);
     for codec in CODECS {

@@ -60,6 +60,7 @@ fn nested(depth: usize) -> Field {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_fields_of_null_structs_become_null_and_empty() {
     for seed in 0..10 {
         let rng = &mut random::seeded(seed);
@@ -88,6 +89,7 @@ async fn small_fields_of_null_structs_become_null_and_empty() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_null_fields_and_batches_without_nulls_are_left_alone() {
     let fields = [Field::new_struct(
         "s",
@@ -106,6 +108,7 @@ async fn small_null_fields_and_batches_without_nulls_are_left_alone() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn launches_do_not_grow_with_columns_or_depth() {
     let mut launches = Vec::new();
     for (columns, depth) in [(1, 1), (20, 1), (2, 12)] {
@@ -124,6 +127,7 @@ async fn launches_do_not_grow_with_columns_or_depth() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn small_segments_are_anded_and_counted_in_one_launch() {
     let rng = &mut random::seeded(2);
     let bytes: Vec<u8> = (0..4000)

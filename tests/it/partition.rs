@@ -146,6 +146,7 @@ async fn check_hash(host: &RecordBatch, device: &DeviceBatch, keys: &[usize], co
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_every_type_moves_sliced_and_nullable() {
     for (seed, count) in [(0, 1), (1, 5), (2, 256), (3, 300), (4, 9000)] {
         let rng = &mut random::seeded(seed);
@@ -159,6 +160,7 @@ async fn small_every_type_moves_sliced_and_nullable() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_tile_edges() {
     let rng = &mut random::seeded(4);
     let host = random::batch(rng, &mixed_fields(), 2 * TILE + 1, Shape::default());
@@ -171,6 +173,7 @@ async fn small_tile_edges() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn any_count_and_any_skew() {
     let rng = &mut random::seeded(5);
     let host = random::batch(rng, &mixed_fields()[..3], TILE + 77, Shape::default());
@@ -184,6 +187,7 @@ async fn any_count_and_any_skew() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn around_a_million_rows() {
     let middle = if gpu::is_emulated() {
         30_000
@@ -206,6 +210,7 @@ async fn around_a_million_rows() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_ids_of_every_integer_type() {
     use DataType::*;
     let rng = &mut random::seeded(7);
@@ -220,6 +225,7 @@ async fn small_ids_of_every_integer_type() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_round_robin_with_and_without_columns() {
     let rng = &mut random::seeded(8);
     for (fields, first, count) in [(0, 0, 4), (2, 5, 7), (0, 1, 300), (3, usize::MAX, 1000)] {
@@ -238,6 +244,7 @@ async fn small_round_robin_with_and_without_columns() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_long_tails_of_strings_and_lists() {
     let rng = &mut random::seeded(9);
     let length = |row| match row {
@@ -265,6 +272,7 @@ async fn small_long_tails_of_strings_and_lists() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn every_key_type_hashes_as_in_datafusion_first_and_later() {
     for (seed, nulls) in [(10, 0.0), (11, 0.2)] {
         let rng = &mut random::seeded(seed);
@@ -283,6 +291,7 @@ async fn every_key_type_hashes_as_in_datafusion_first_and_later() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_strings_of_every_length_and_odd_values_hash_as_in_datafusion() {
     use DataType::*;
     let rng = &mut random::seeded(12);
@@ -322,6 +331,7 @@ async fn partition_by(ids: ArrayRef, count: usize) -> datafusion::error::Result<
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_bad_input_is_named() {
     use DataType::*;
     let ids = |bad: Option<i64>, data_type| {
@@ -373,6 +383,7 @@ fn gather(batch: &DeviceBatch, indices: &[u32]) -> datafusion::error::Result<Dev
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_gathers_repeat_rows_of_every_type() {
     let rng = &mut random::seeded(14);
     let fields = all_fields(rng);
@@ -387,6 +398,7 @@ async fn small_gathers_repeat_rows_of_every_type() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn small_strings_beyond_their_offsets_are_refused() {
     let long: ArrayRef = Arc::new(StringArray::from(vec!["x".repeat(1 << 20)]));
     let error = gather(&gpu::upload(&table([long])).await, &[0; 2048]).unwrap_err();

@@ -76,7 +76,9 @@ KERNEL(MOST_THREADS, 2) count_tiles(Count job) {
   __syncthreads();
   if (threadIdx.x > highest) return;
   u32 filling = threadIdx.x == highest ? tile_rows() - rows : 0;
-  tiles.counts[threadIdx.x * gridDim.x + blockIdx.x] = tile_count(counters) - filling;
+  u32 count = tile_count(counters) - filling;
+  tiles.counts[threadIdx.x * gridDim.x + blockIdx.x] = gridDim.x == 1 ? 0 : count;
+  if (gridDim.x == 1) tiles.totals[threadIdx.x] = count;
 }
 
 // For a wide pass, a warp is a whole block and takes a tile of its own. Its counters do not fit
@@ -93,7 +95,7 @@ KERNEL(WARP) rank_wide(Count job) {
     bool exists = has_row(i, rows);
     u32 digit = ids[i] & low_bits(tiles.bits);
     u32 peers = __match_any_sync(ALL_LANES, exists ? digit : ~0u);
-    u32* counter = tiles.counts + digit * gridDim.x + blockIdx.x;
+    u32* counter = (gridDim.x == 1 ? tiles.totals : tiles.counts) + digit * gridDim.x + blockIdx.x;
     u32 rank = exists ? *counter + __popc(peers & lanes_below()) : 0;
     __syncwarp();
     if (exists && peers >> lane() == 1) *counter = rank + 1;

@@ -282,7 +282,10 @@ impl<'a> Pass<'a> {
         unsafe {
             let kernel = if is_wide { RANK_WIDE } else { COUNT_TILES };
             stream.launch(kernel, pass.grid(), arguments)?;
-            prefix::sum_equal_runs(stream, tiles.counts, radix, tile_count, totals)?;
+            // A lone tile's counts are the totals, and the kernels put them there.
+            if tile_count != 1 {
+                prefix::sum_equal_runs(stream, tiles.counts, radix, tile_count, totals)?;
+            }
         }
         Ok(pass)
     }
@@ -368,11 +371,11 @@ impl<'a> Pass<'a> {
 
 /// The number of tile counts that a wide pass needs, if that is the way to take these rows.
 pub(super) fn wide_counts(rows: u32, partitions: u32) -> Option<usize> {
-    const MOST_ROWS: u32 = 1 << 20;
+    const MOST_ROWS: u32 = 1 << 18;
     let radix = partitions.next_power_of_two();
     let counts = radix as usize * rows.div_ceil(WIDE_TILE) as usize;
     let is_wide = (RADIX + 1..=WIDE_RADIX).contains(&radix) && rows <= MOST_ROWS;
-    (is_wide && counts <= 8 * MOST_ROWS as usize).then_some(counts)
+    is_wide.then_some(counts)
 }
 
 /// The shared memory for a tile's order and one of its columns, which may start anywhere.

@@ -23,6 +23,7 @@ fn plain_strings(strings: &[&[u8]]) -> Vec<u8> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn each_fault_is_named_with_its_file_column_and_page() {
     use Encoding::*;
     let (text, number, nullable) = (
@@ -111,6 +112,7 @@ async fn each_fault_is_named_with_its_file_column_and_page() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_compressed_page_that_lies_about_its_size_is_an_error() {
     let column = Arc::new(Int64Array::from(vec![7; 100]));
     for codec in [
@@ -137,6 +139,7 @@ async fn a_compressed_page_that_lies_about_its_size_is_an_error() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn text_is_refused_exactly_when_it_is_not_utf8() {
     let rng = &mut random::seeded(1);
     let leads: [u8; _] = [
@@ -181,6 +184,7 @@ async fn text_is_refused_exactly_when_it_is_not_utf8() {
 /// What a changed byte decodes to is arbitrary, but downloads validate it in debug builds, the
 /// emulator aborts on a stray access, and a GPU would fail the sound file that comes after.
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn mutated_pages_give_valid_arrays_or_named_errors() {
     let mut errors = 0;
     for seed in 0..if gpu::is_emulated() { 40 } else { 200 } {

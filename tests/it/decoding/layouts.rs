@@ -22,6 +22,7 @@ const TEXT_ENCODINGS: [Encoding; 3] = [
 ];
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn one_page_of_many_runs() {
     let rng = &mut random::seeded(1);
     for (data_type, distinct, nulls) in [
@@ -46,6 +47,7 @@ async fn one_page_of_many_runs() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn one_page_of_many_delta_blocks() {
     let rng = &mut random::seeded(2);
     let values = (0..40_001).map(|row| rng.random::<i64>() >> (row / 500 % 64));
@@ -54,6 +56,7 @@ async fn one_page_of_many_delta_blocks() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn strings_that_defeat_the_guess() {
     let rng = &mut random::seeded(3);
     let mut strings = |rows, lengths: &[usize], bytes: &[u8]| {
@@ -93,6 +96,7 @@ async fn strings_that_defeat_the_guess() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn prefixes_inherited_from_far_back() {
     let url = |n: usize| {
         format!(
@@ -105,6 +109,7 @@ async fn prefixes_inherited_from_far_back() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_row_group_too_large_for_a_round_comes_in_several_batches() {
     let rng = &mut random::seeded(4);
     let fields = [0, 1, 2].map(|depth| random::field(rng, &format!("c{depth}"), depth));
@@ -126,6 +131,7 @@ fn repeated_megabyte(rows: usize) -> ArrayRef {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn rebuilt_strings_that_never_fit_go_to_the_host() {
     let properties =
         one_page(Encoding::DELTA_BYTE_ARRAY).set_statistics_enabled(EnabledStatistics::None);
@@ -142,6 +148,7 @@ async fn rebuilt_strings_that_never_fit_go_to_the_host() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_dictionary_that_expands_hugely_comes_to_the_host_in_several_batches() {
     // Past 2 GiB where there is a GPU to make it quick.
     let rows = if gpu::is_emulated() { 130 } else { 2100 };
@@ -234,6 +241,7 @@ pub(super) fn file_of_pages(
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn legacy_packed_levels_and_rows_that_span_pages() {
     #[expect(deprecated)]
     let page = |repetition: u8, definition: u8, entries, values: &[i32]| {
@@ -282,6 +290,7 @@ fn file_of_values<T: parquet::data_type::DataType>(schema: &str, values: &[T::T]
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn int96_in_every_unit() {
     use arrow::datatypes::{Schema, TimeUnit::*};
     let rng = &mut random::seeded(5);
@@ -304,6 +313,7 @@ async fn int96_in_every_unit() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn decimals_in_byte_arrays_of_every_length() {
     let rng = &mut random::seeded(6);
     for (digits, longest) in [(38, 16), (76, 32)] {
@@ -322,6 +332,7 @@ async fn decimals_in_byte_arrays_of_every_length() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn launches_do_not_grow_with_columns_pages_or_depth() {
     let launches = async |columns, depth, page_rows| {
         let mut field = Field::new("s", DataType::Utf8, true);

@@ -114,6 +114,7 @@ fn seeds(on_emulator: u64) -> std::ops::Range<u64> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn flat_columns() {
     for seed in seeds(20) {
         check(seed, |rng| {
@@ -132,6 +133,7 @@ async fn flat_columns() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn nested_columns() {
     for seed in seeds(40) {
         let field = |rng: &mut _, depth| random::field(rng, &format!("c{depth}"), depth);
@@ -140,6 +142,7 @@ async fn nested_columns() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn files_of_different_schemas_share_a_round() {
     let rng = &mut random::seeded(1);
     let mut selections = Vec::new();
@@ -163,6 +166,7 @@ async fn files_of_different_schemas_share_a_round() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn the_public_corpus_needs_no_host() {
     for path in glob::glob("../shared/parquet-corpus/*.parquet")
         .unwrap()

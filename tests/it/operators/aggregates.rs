@@ -15,6 +15,7 @@ const FUNCTIONS: &str = "count(*), count(s), sum(n), sum(big), sum(uns), sum(x),
     max(ts), bool_and(b), bool_or(b), count(*) filter (where b), sum(d) filter (where n > 90)";
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn every_function_by_every_kind_of_key() {
     let both = Both::new(10, 1200).await;
     both.on_device(&format!("select {FUNCTIONS} from t")).await;
@@ -49,6 +50,7 @@ async fn every_function_by_every_kind_of_key() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn partial_results_are_merged_along_the_way() {
     let both = Both::new(11, 15_000).await;
     run(&both.ours, TINY_BATCHES).await;
@@ -80,6 +82,7 @@ async fn float_sums(terms: &[(i64, f64)], files: usize) -> Vec<u64> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn float_sums_have_the_same_bits_in_any_order() {
     let rng = &mut seeded(12);
     let mut term = |group| {
@@ -101,6 +104,7 @@ async fn float_sums_have_the_same_bits_in_any_order() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn float_sums_are_right_at_the_edges() {
     let (infinity, least) = (f64::INFINITY, f64::from_bits(1));
     let cases: [(&[f64], f64); _] = [
@@ -122,6 +126,7 @@ async fn float_sums_are_right_at_the_edges() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_float_sum_equals_itself_in_a_subquery() {
     let both = Both::new(13, if gpu::is_emulated() { 600 } else { 30_000 }).await;
     let sql = "with totals as (select n, sum(x / 0.7) as total from t group by n) \

@@ -73,6 +73,7 @@ async fn plan(ctx: &SessionContext, sql: &str) -> String {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_small_table_goes_where_its_query_does() {
     let ctx = session().await;
     let alone = plan(&ctx, "select a, sum(b) from tiny group by a").await;
@@ -83,6 +84,7 @@ async fn a_small_table_goes_where_its_query_does() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn state_that_may_not_fit_stays_on_the_host() {
     let ctx = session().await;
     for (sql, node) in [
@@ -104,6 +106,7 @@ async fn state_that_may_not_fit_stays_on_the_host() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_repeated_query_moves_to_the_device_once_its_kernels_are_compiled() {
     let ctx = session().await;
     let sql = "select max(a % b % a % b) from modest";

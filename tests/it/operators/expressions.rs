@@ -65,6 +65,7 @@ pub async fn sample_modules() -> Vec<&'static Module> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn values_equal_stock() {
     let both = Both::new(1, 900).await;
     for family in FAMILIES {
@@ -74,6 +75,7 @@ async fn values_equal_stock() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn errors_are_datafusions_own() {
     let both = Both::new(2, 300).await;
     for (expr, row) in [
@@ -94,6 +96,7 @@ async fn errors_are_datafusions_own() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn unused_values_raise_no_error() {
     let both = Both::new(3, 300).await;
     both.on_device("select case when k <> 0 then n / k else 0 end from t")
@@ -108,6 +111,7 @@ async fn unused_values_raise_no_error() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn the_host_evaluates_a_batch_that_the_kernel_is_unsure_of() {
     let both = Both::new(4, 300).await;
     let sql = "select id, s, case when id = 7 then '\u{212a}elvin' else s end ilike 'k%' from t";
@@ -116,6 +120,7 @@ async fn the_host_evaluates_a_batch_that_the_kernel_is_unsure_of() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn literals_are_only_values() {
     let both = Both::new(5, 100).await;
     let hostile = r#"\"); } #include <marker> /* ''' \\"#.replace('\'', "''");
@@ -130,6 +135,7 @@ async fn literals_are_only_values() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_function_is_not_taken_for_another_of_its_name() {
     let both = Both::new(6, 50).await;
     let seven = Arc::new(|_: &[_]| Ok(ColumnarValue::Scalar(ScalarValue::from(7_i64))));

@@ -30,6 +30,7 @@ async fn every_type(both: &Both, left: &str, right: &str, on: &str) {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn every_type_with_either_side_built() {
     let both = Both::new(20, 200).await;
     for on in [
@@ -43,6 +44,7 @@ async fn every_type_with_either_side_built() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn every_type_partitioned_and_with_an_empty_side() {
     let both = Both::new(21, 200).await;
     both.set("set datafusion.optimizer.hash_join_single_partition_threshold = 0")
@@ -56,6 +58,7 @@ async fn every_type_partitioned_and_with_an_empty_side() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn keys_of_every_kind() {
     let both = Both::new(22, 200).await;
     for on in [
@@ -73,6 +76,7 @@ async fn keys_of_every_kind() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn not_in_knows_that_a_null_may_be_anything() {
     let both = Both::new(23, 200).await;
     for among in ["", "where n is not null", "where id + 1 < 0"] {
@@ -82,6 +86,7 @@ async fn not_in_knows_that_a_null_may_be_anything() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn joins_without_keys_and_scalar_subqueries() {
     let both = Both::new(24, 80).await;
     every_type(&both, "t", "u", "l.n > r.n + 150").await;
@@ -97,6 +102,7 @@ async fn joins_without_keys_and_scalar_subqueries() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn output_that_explodes_comes_in_bounded_batches() {
     let both = Both::new(25, 400).await;
     run(&both.ours, TINY_BATCHES).await;
@@ -119,6 +125,7 @@ async fn output_that_explodes_comes_in_bounded_batches() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn the_build_side_prunes_the_probe_side() {
     let both = Both::new(26, 6000).await;
     let sql = "select t.id, t.s from t join (select id from u where id + 1 < 20) u on t.id = u.id";

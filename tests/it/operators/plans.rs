@@ -13,6 +13,7 @@ use super::{Both, total};
 use crate::sql::support::{Folder, answer, assert_mentions, batch, integers, rows};
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn explain_says_why_a_node_is_on_the_host() {
     let both = Both::new(40, 200).await;
     for (sql, reason) in [
@@ -42,6 +43,7 @@ async fn explain_says_why_a_node_is_on_the_host() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_host_parent_gets_the_partitions_and_order_that_it_needs() {
     let both = Both::new(41, 300).await;
     both.set("set datafusion.optimizer.hash_join_single_partition_threshold = 0")
@@ -75,6 +77,7 @@ async fn a_host_parent_gets_the_partitions_and_order_that_it_needs() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn an_order_that_no_sort_makes_is_kept() {
     let both = Both::new(42, 200).await;
     let folder = Folder::new();
@@ -117,6 +120,7 @@ async fn an_order_that_no_sort_makes_is_kept() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn expressions_are_lifted_out_of_the_scan() {
     let both = Both::new(43, 300).await;
     both.set("set datafusion.execution.parquet.pushdown_filters = true")
@@ -129,6 +133,7 @@ async fn expressions_are_lifted_out_of_the_scan() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_plan_runs_twice_and_inside_a_recursive_query() {
     let both = Both::new(44, 200).await;
     let ran = both
@@ -147,6 +152,7 @@ async fn a_plan_runs_twice_and_inside_a_recursive_query() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn an_operator_that_runs_out_of_memory_starts_again_on_the_host() {
     let both = Both::new(45, 300).await;
     let fails = Arc::new(AtomicBool::new(false));

@@ -188,6 +188,7 @@ impl Generator {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn random_queries_equal_stock() {
     const QUERIES: usize = 8;
     let seeds = std::env::var("RANDOM_QUERIES").unwrap_or("0..3".into());

@@ -13,6 +13,7 @@ const ORDERS: [&str; 6] = [
 ];
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn few_rows_are_merged() {
     let both = Both::new(30, 500).await;
     for order in ORDERS.into_iter().chain(["n % 7, dt desc, ts"]) {
@@ -24,6 +25,7 @@ async fn few_rows_are_merged() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn many_rows_are_partitioned_byte_by_byte() {
     let both = Both::new(31, 150).await;
     run(&both.ours, TINY_BATCHES).await;
@@ -38,6 +40,7 @@ async fn many_rows_are_partitioned_byte_by_byte() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn top_rows_and_limits() {
     let both = Both::new(32, 2400).await;
     for order in ["k desc, s, id", "phrase nulls first, id desc", "id desc"] {

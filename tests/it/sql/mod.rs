@@ -23,7 +23,6 @@ macro_rules! on_both_sides {
 mod bad_input;
 mod foreign_scans;
 mod memory;
-#[cfg(target_os = "linux")]
 mod partition_exec;
 mod pruning;
 mod public_files;

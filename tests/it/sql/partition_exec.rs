@@ -147,6 +147,7 @@ async fn assert_as_on_host(input: &Plan, keys: &[&str], context: impl Fn() -> Ar
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn scanned_keys_of_every_layout_go_where_the_host_sends_them() {
     use DataType::*;
     let rng = &mut random::seeded(0);
@@ -190,12 +191,14 @@ async fn scanned_keys_of_every_layout_go_where_the_host_sends_them() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn auto_repartitions_on_the_host_when_the_device_does_not_start() {
     let (input, _) = counters(3, &[Ending::Ends; 2]);
     assert_as_on_host(&input, &["n"], || Side::Host.session().task_ctx()).await;
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn round_robin_deals_every_row_once_and_a_plan_runs_twice() {
     let (input, _) = counters(6, &[Ending::Ends]);
     let plan: Plan =
@@ -215,6 +218,7 @@ async fn round_robin_deals_every_row_once_and_a_plan_runs_twice() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn rows_without_columns_are_dealt_too() {
     let no_columns =
         ProjectionExec::try_new(Vec::<ProjectionExpr>::new(), counters(3, &[Ending::Ends]).0);
@@ -227,6 +231,7 @@ async fn rows_without_columns_are_dealt_too() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn late_outputs_wait_on_the_host_or_on_disk_and_keep_their_order() {
     let limits = [(usize::MAX, false), (2000, true)];
     for ((memory, spills), batch_size) in limits.into_iter().cartesian_product([SMALL_BATCH, 60]) {
@@ -258,6 +263,7 @@ async fn late_outputs_wait_on_the_host_or_on_disk_and_keep_their_order() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn inputs_are_pulled_on_demand_and_let_go_with_the_last_output() {
     let (input, pulled) = counters(i64::MAX, &[Ending::Ends; 2]);
     let handles = Arc::strong_count(&pulled);
@@ -285,6 +291,7 @@ async fn inputs_are_pulled_on_demand_and_let_go_with_the_last_output() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_failed_input_fails_every_output() {
     for (ending, expected) in [
         (Ending::Fails, "on fire"),
@@ -300,6 +307,7 @@ async fn a_failed_input_fails_every_output() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 fn what_it_cannot_do_is_refused() {
     let (input, _) = counters(0, &[Ending::Ends]);
     for (partitioning, expected) in [
@@ -340,6 +348,7 @@ async fn joining(folder: &Folder) -> SessionContext {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn a_join_with_either_side_partitioned_on_the_host_loses_no_row() {
     let folder = Folder::new();
     let ctx = joining(&folder).await;
@@ -388,6 +397,7 @@ async fn a_join_with_either_side_partitioned_on_the_host_loses_no_row() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn the_rule_leaves_what_keeps_order_splits_ranges_or_has_a_host_child() -> Result<()> {
     let folder = Folder::new();
     let ctx = joining(&folder).await;
@@ -424,6 +434,7 @@ async fn the_rule_leaves_what_keeps_order_splits_ranges_or_has_a_host_child() ->
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn the_sample_query_prunes_scans_and_partitions() {
     let (folder, ctx) = (Folder::new(), Side::Device.session().enable_url_table());
     let script = ["sales.parquet", "returns.parquet"].iter().fold(

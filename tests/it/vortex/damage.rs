@@ -16,6 +16,7 @@ async fn try_decode(file: Vec<u8>) -> Result<RecordBatch> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn mutated_segments_give_errors_or_valid_arrays() {
     let rng = &mut random::seeded(6);
     let shaped = shaped_table(1100);
@@ -62,6 +63,7 @@ async fn mutated_segments_give_errors_or_valid_arrays() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn mutated_footers_give_errors_that_name_the_file() {
     let rng = &mut random::seeded(7);
     let table = shaped_table(600).project(&[4, 16, 76, 82]).unwrap();
@@ -92,6 +94,7 @@ fn replace(mut file: Vec<u8>, from: &[u8], to: &[u8]) -> Vec<u8> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn text_that_is_not_utf8_is_an_error_on_both_sides() {
     // Only the first and the last are also in the statistics.
     let texts = (0..2000).map(|row| {
@@ -112,6 +115,7 @@ async fn text_that_is_not_utf8_is_an_error_on_both_sides() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn an_unknown_encoding_is_named() {
     let table = shaped_table(2000).project(&[9]).unwrap();
     let file = replace(

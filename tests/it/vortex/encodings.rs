@@ -204,6 +204,7 @@ pub fn shaped_table(rows: usize) -> RecordBatch {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn what_the_default_writer_chooses_decodes_to_what_was_written() {
     let table = shaped_table(9000);
     let file = Writer::Default.write(&table).await;
@@ -273,6 +274,7 @@ async fn assert_slices_decode(table: Encoded, case: &str) -> Vec<u8> {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn sliced_arrays_decode() {
     let session = session();
     let compressor = BtrBlocksCompressor::from_session(&session);
@@ -285,6 +287,7 @@ async fn sliced_arrays_decode() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn every_bit_width_decodes_with_patches_at_the_edges_under_a_reference() {
     const ROWS: usize = 3072;
     let (rng, context) = (&mut seeded(3), &mut session().create_execution_ctx());
@@ -324,6 +327,7 @@ async fn every_bit_width_decodes_with_patches_at_the_edges_under_a_reference() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn chunks_within_a_segment_and_overlapping_lists_decode() {
     let rng = &mut seeded(4);
     let mut numbers = |rows, range: std::ops::Range<u32>| {
@@ -354,6 +358,7 @@ async fn chunks_within_a_segment_and_overlapping_lists_decode() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn runs_of_escapes_and_long_strings_expand() {
     let rng = &mut seeded(5);
     let compressible = |rng: &mut StdRng| sentence(rng, &["to be ", "or not "], 20).into_bytes();

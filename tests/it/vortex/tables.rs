@@ -41,6 +41,7 @@ fn with_random_rows(rng: &mut StdRng, mut selection: VortexSelection) -> VortexS
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn random_tables_decode_whole_and_in_part() {
     for seed in 0..24 {
         let rng = &mut random::seeded(seed);
@@ -64,6 +65,7 @@ async fn random_tables_decode_whole_and_in_part() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn every_encoding_decodes_in_part_and_from_two_files_at_once() {
     let rng = &mut random::seeded(1);
     let file = Writer::Chunks(2048).write(&shaped_table(5000)).await;
@@ -83,6 +85,7 @@ async fn every_encoding_decodes_in_part_and_from_two_files_at_once() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn public_tables_decode() {
     let Some(folder) = shared("vortex-corpus") else {
         return;
@@ -97,6 +100,7 @@ async fn public_tables_decode() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn uuids_and_columns_of_no_type_decode() {
     let uuids =
         (0..300u128).map(|n| (n % 7 > 0).then(|| n.wrapping_mul(1 << 100 | 77).to_le_bytes()));
@@ -118,6 +122,7 @@ async fn uuids_and_columns_of_no_type_decode() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn fields_of_null_structs_are_null() {
     let numbers = Arc::new(Int64Array::from_iter_values(0..100));
     let field = Arc::new(Field::new("a", DataType::Int64, true));
@@ -133,6 +138,7 @@ async fn fields_of_null_structs_are_null() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn compact_files_go_through_the_host_and_say_so() {
     let file = Writer::Compact.write(&shaped_table(3000)).await;
     assert!(encodings(&file).contains("vortex.pco"));
@@ -143,6 +149,7 @@ async fn compact_files_go_through_the_host_and_say_so() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn rows_that_do_not_fit_come_in_several_batches() {
     let texts = (0..4000).map(|row| format!("{row} {}", "again and ".repeat(20)));
     let texts = Arc::new(StringViewArray::from_iter_values(texts));
@@ -157,6 +164,7 @@ async fn rows_that_do_not_fit_come_in_several_batches() {
 }
 
 #[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn launches_do_not_grow_with_chunks_or_columns() {
     let table = shaped_table(4096);
     for writer in [Writer::Default, Writer::Chunks(256)] {
