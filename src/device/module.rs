@@ -126,12 +126,12 @@ impl Module {
 
 fn options(architecture: u32) -> Vec<String> {
     // Fused multiply-adds would round differently from the host.
+    // Line information is left out: it crashes NVRTC 12.0 for sm_90.
     let fixed = [
         "--std=c++17",
         "--fmad=false",
         "--device-int128",
         "--device-as-default-execution-space",
-        "--generate-line-info",
     ];
     fixed
         .map(String::from)
