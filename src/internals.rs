@@ -9,8 +9,7 @@ pub use crate::compute::partition::{partition, scatter_map};
 pub use crate::device::{
     Arena, DeviceBuffer, Grid, Header, Kernel, Module, Nvrtc, Ptr, Report, Stream,
 };
-pub use crate::exec::{DeviceBatchStream, download, execute_on_device, output_device};
-use crate::format::parquet::decode;
+pub use crate::exec::{DeviceBatchStream, MODULES, download, execute_on_device, output_device};
 pub use crate::format::parquet::decode::{Fetched, LocatedSelection, OpenSelection, Piece};
 pub use crate::format::parquet::host::decode_on_host;
 pub use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
@@ -20,34 +19,3 @@ pub use crate::format::vortex::{Vortex, selection::VortexSelection};
 pub use crate::format::{Format, OnDevice, Piece as FormatPiece, VORTEX_ADVICE};
 pub use crate::provider::is_hidden;
 pub use crate::scan::{DeviceDecoder, ScanMetrics};
-
-/// Every kernel module.
-pub static MODULES: &[&Module] = &[
-    &crate::device::TRANSFER_MODULE,
-    &crate::array::STRINGS_MODULE,
-    &crate::compute::codec::LZ4_MODULE,
-    &crate::compute::codec::SNAPPY_MODULE,
-    &crate::compute::codec::TILES_MODULE,
-    &crate::compute::codec::ZSTD_MODULE,
-    &crate::compute::concat::MODULE,
-    &crate::compute::group::MODULE,
-    &crate::compute::pairs::MODULE,
-    &crate::compute::reduce::MODULE,
-    &crate::compute::select::MODULE,
-    &crate::compute::sort::MODULE,
-    &decode::OPEN,
-    &decode::LEVELS,
-    &decode::TEXT,
-    &decode::DELTA,
-    &decode::EXPAND,
-    &crate::compute::gather::MODULE,
-    &crate::compute::hash::MODULE,
-    &crate::compute::nulls::MODULE,
-    &crate::compute::partition::COUNT_MODULE,
-    &crate::compute::partition::MOVE_MODULE,
-    &crate::compute::prefix::MODULE,
-    #[cfg(feature = "vortex")]
-    &crate::format::vortex::decode::CASCADE,
-    #[cfg(feature = "vortex")]
-    &crate::format::vortex::decode::SYMBOLS,
-];

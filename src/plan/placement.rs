@@ -15,8 +15,7 @@ use super::cost::{COMPILING_SECONDS, STARTING_SECONDS, saving, scan_saving};
 use super::lower::lower;
 use super::node::{Plan, files_of};
 use crate::device::{Device, Module};
-use crate::exec::{GpuScanExec, Placement, modules_of};
-use crate::internals::MODULES;
+use crate::exec::{GpuScanExec, MODULES, Placement, modules_of};
 use crate::options::{GpuMode, GpuOptions};
 use crate::scan::Scan;
 

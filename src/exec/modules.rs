@@ -1,0 +1,39 @@
+//! The list of kernel modules, which warming loads and the tests compile.
+
+use crate::array;
+use crate::compute::{
+    codec, concat, gather, group, hash, nulls, pairs, partition, prefix, reduce, select, sort,
+};
+use crate::device::{self, Module};
+use crate::format::parquet::decode;
+
+/// Every kernel module whose source is fixed.
+pub static MODULES: &[&Module] = &[
+    &device::TRANSFER_MODULE,
+    &array::STRINGS_MODULE,
+    &codec::LZ4_MODULE,
+    &codec::SNAPPY_MODULE,
+    &codec::TILES_MODULE,
+    &codec::ZSTD_MODULE,
+    &concat::MODULE,
+    &group::MODULE,
+    &pairs::MODULE,
+    &reduce::MODULE,
+    &select::MODULE,
+    &sort::MODULE,
+    &decode::OPEN,
+    &decode::LEVELS,
+    &decode::TEXT,
+    &decode::DELTA,
+    &decode::EXPAND,
+    &gather::MODULE,
+    &hash::MODULE,
+    &nulls::MODULE,
+    &partition::COUNT_MODULE,
+    &partition::MOVE_MODULE,
+    &prefix::MODULE,
+    #[cfg(feature = "vortex")]
+    &crate::format::vortex::decode::CASCADE,
+    #[cfg(feature = "vortex")]
+    &crate::format::vortex::decode::SYMBOLS,
+];
