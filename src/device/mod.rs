@@ -14,6 +14,7 @@ mod probe;
 mod ring;
 mod shared;
 mod stream;
+mod tasks;
 mod transfer;
 
 use std::collections::BTreeMap;
@@ -33,6 +34,7 @@ pub use ring::{Reader, Turn};
 pub(crate) use shared::shared;
 pub use shared::{Array, Ptr, Report};
 pub use stream::{Grid, Stream};
+pub(crate) use tasks::{is_too_large, join};
 pub(crate) use transfer::MODULE as TRANSFER_MODULE;
 
 use driver::Context;
@@ -159,8 +161,5 @@ impl fmt::Debug for Device {
 async fn off_runtime<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    SpawnedTask::spawn_blocking(work)
-        .join_unwind()
-        .await
-        .map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?
+    join(SpawnedTask::spawn_blocking(work)).await?
 }

@@ -15,7 +15,7 @@ use itertools::{Itertools, izip};
 
 use super::ScanMetrics;
 use crate::array::DeviceBatch;
-use crate::device::{Device, Stream, Turn};
+use crate::device::{Device, Stream, Turn, is_too_large, join};
 use crate::format::selection::{RowGroupSelection, Selection};
 use crate::format::{Format, OnDevice, Piece, Size};
 
@@ -236,19 +236,11 @@ fn in_task<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> impl Future<Output = Result<T>> {
     let task = SpawnedTask::spawn(work);
-    async {
-        task.join_unwind()
-            .await
-            .map_err(|e| DataFusionError::ExecutionJoin(e.into()))?
-    }
+    async { join(task).await? }
 }
 
 fn is_for_host(error: &DataFusionError) -> bool {
     matches!(error.find_root(), DataFusionError::NotImplemented(_))
-}
-
-fn is_too_large(error: &DataFusionError) -> bool {
-    matches!(error.find_root(), DataFusionError::ResourcesExhausted(_))
 }
 
 /// About `parts` rounds, each of an equal share of `piece`'s rows.

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{DataFusionError, Result, assert_eq_or_internal_err, internal_err};
+use datafusion::common::{Result, assert_eq_or_internal_err, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{Partitioning, PhysicalExpr};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
@@ -25,7 +25,7 @@ use itertools::Itertools;
 
 pub(super) use self::run::{Gate, Run, non_empty};
 use super::{DeviceBatchStream, DeviceExec, GpuScanExec, download, execute_on_device};
-use crate::device::{Device, Module};
+use crate::device::{Device, Module, is_too_large};
 
 /// How an operator's output comes from its inputs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -137,7 +137,7 @@ impl OperatorExec {
             Ok(None) => Ok(stream::empty().boxed()),
             Ok(Some(first)) => Ok(stream::iter([Ok(first)]).chain(batches).boxed()),
             // No row has left yet, and DataFusion has more memory and can spill.
-            Err(error) if matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)) => {
+            Err(error) if is_too_large(&error) => {
                 drop(batches);
                 log::warn!("{} starts again on the host: {error}", self.name());
                 restarts.add(1);

@@ -4,8 +4,8 @@ use std::future::ready;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
 use datafusion::common::runtime::SpawnedTask;
-use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::metrics::{Count, Time};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
@@ -18,7 +18,7 @@ use super::OperatorExec;
 use crate::array::{DeviceArray, DeviceBatch};
 use crate::compute::concat::concat;
 use crate::compute::values::Kind;
-use crate::device::{Device, Stream};
+use crate::device::{Device, Stream, join};
 use crate::exec::{DeviceBatchStream, execute_on_device};
 
 /// A job waits for its counts, so several are needed to keep the card busy.
@@ -199,8 +199,7 @@ fn coalesce(
 fn in_background(batches: DeviceBatchStream) -> DeviceBatchStream {
     let fetch = |batches: DeviceBatchStream| SpawnedTask::spawn(batches.into_future());
     let fetched = stream::try_unfold(fetch(batches), move |task| async move {
-        let joined = task.join_unwind().await;
-        let (next, rest) = joined.map_err(|error| DataFusionError::ExecutionJoin(error.into()))?;
+        let (next, rest) = join(task).await?;
         Ok(next.transpose()?.map(|batch| (batch, fetch(rest))))
     });
     fetched.boxed()
