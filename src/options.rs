@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 use datafusion::common::{DataFusionError, Result, config_datafusion_err, config_err};
+use datafusion::prelude::SessionContext;
 
 /// When the device is used: the value of `gpu.mode`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -52,6 +53,12 @@ pub struct GpuOptions {
     pub verify: bool,
     /// The CUDA ordinal of the device.
     pub device: usize,
+    /// The most device memory that the process takes, in bytes. `None` is a share of what is free.
+    pub memory_limit: Option<usize>,
+    /// The most of that in which columns are kept for later queries. `None` is half.
+    pub cache_size: Option<usize>,
+    /// Whether local files are read past the page cache.
+    pub direct_io: bool,
 }
 
 impl GpuOptions {
@@ -84,6 +91,9 @@ impl ExtensionOptions for GpuOptions {
             "mode" => self.mode = value.parse()?,
             "verify" => self.verify = parse(key, value, "true or false")?,
             "device" => self.device = parse(key, value, "a device's number, from 0")?,
+            "memory_limit" => self.memory_limit = parse_size(key, value)?,
+            "cache_size" => self.cache_size = parse_size(key, value)?,
+            "direct_io" => self.direct_io = parse(key, value, "true or false")?,
             _ => {
                 let keys: Vec<_> = self.entries().into_iter().map(|entry| entry.key).collect();
                 return config_err!("there is no option gpu.{key}, only {}", keys.join(", "));
@@ -116,6 +126,23 @@ impl ExtensionOptions for GpuOptions {
                 &self.device,
                 "Which GPU to use, numbered from 0 as CUDA numbers them.",
             ),
+            entry(
+                "memory_limit",
+                &Size(self.memory_limit),
+                "The most GPU memory that all queries and the cache take together, such as '8G'. \
+                 auto: most of what is free on the card.",
+            ),
+            entry(
+                "cache_size",
+                &Size(self.cache_size),
+                "The most GPU memory in which columns are kept for later queries, such as '8G'. \
+                 auto: half of the limit. 0: none are kept or used.",
+            ),
+            entry(
+                "direct_io",
+                &self.direct_io,
+                "Read local files for the GPU past the operating system's page cache.",
+            ),
         ]
     }
 }
@@ -123,4 +150,30 @@ impl ExtensionOptions for GpuOptions {
 fn parse<T: FromStr>(key: &str, value: &str, expected: &str) -> Result<T> {
     let parsed = value.to_lowercase().parse();
     parsed.map_err(|_| config_datafusion_err!("gpu.{key} is {expected}, not '{value}'"))
+}
+
+fn parse_size(key: &str, value: &str) -> Result<Option<usize>> {
+    if value.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    let with_unit = || SessionContext::parse_capacity_limit(key, &value.to_uppercase());
+    let bytes = value.parse().or_else(|_| with_unit());
+    bytes.map(Some).map_err(|_| {
+        config_datafusion_err!("gpu.{key} is auto or a size such as '512M' or '8G', not '{value}'")
+    })
+}
+
+/// A size as [`parse_size`] reads it.
+struct Size(Option<usize>);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(bytes) = self.0 else {
+            return f.write_str("auto");
+        };
+        let mut units = [(30, "G"), (20, "M"), (10, "K")].into_iter();
+        let unit = units.find(|&(shift, _)| bytes > 0 && bytes.trailing_zeros() >= shift);
+        let (shift, unit) = unit.unwrap_or((0, ""));
+        write!(f, "{}{unit}", bytes >> shift)
+    }
 }
