@@ -19,6 +19,7 @@ pub static MODULES: &[&Module] = &[
     &group::MODULE,
     &pairs::MODULE,
     &reduce::MODULE,
+    &reduce::FINISH_MODULE,
     &select::MODULE,
     &sort::MODULE,
     &decode::OPEN,

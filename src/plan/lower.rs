@@ -192,7 +192,12 @@ impl Lowering<'_> {
             true => (Some(1), Layout::Ordered),
             false => (inputs[0].rows, Layout::Unordered),
         };
-        self.policy.check_fits(rows, &first.schema())?;
+        let held = if ours.grows_with_input() {
+            inputs[0].rows
+        } else {
+            rows
+        };
+        self.policy.check_fits(held, &first.schema())?;
         Ok(self.counterpart_of(ours, inputs, layout, rows))
     }
 

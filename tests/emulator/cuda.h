@@ -152,6 +152,7 @@ inline double ceil(double value) { return __builtin_ceil(value); }
 inline double trunc(double value) { return __builtin_trunc(value); }
 inline double round(double value) { return __builtin_round(value); }
 inline double fmod(double left, double right) { return __builtin_fmod(left, right); }
+inline double scalbn(double value, int exponent) { return __builtin_scalbn(value, exponent); }
 
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __popcll(unsigned long long value) { return __builtin_popcountll(value); }

@@ -30,6 +30,13 @@ DEVICE Term term_of(u64 bits) {
   return {fraction | 1ull << 52, exponent - 1, 0, is_negative};
 }
 
+// The upper or lower 53 bits of the square of `term`, in units of the least double's square.
+DEVICE Term half_of_square(Term term, bool is_high) {
+  u128 square = u128(term.mantissa) * term.mantissa;
+  if (is_high) return {u64(square >> 53), 2 * term.position + 53, 0, false};
+  return {u64(square) << 11 >> 11, 2 * term.position, 0, false};
+}
+
 // The lowest bin that a sum with `term` in it keeps.
 DEVICE u32 lowest_bin(Term term) {
   return max((term.position + 52) / BIN_BITS, DIGITS - 1) - (DIGITS - 1);
@@ -51,23 +58,4 @@ DEVICE void add_sum(u64 (&digits)[DIGITS], u32 lowest, const FloatSum& sum) {
     u32 theirs = i + lowest - sum.window.lowest_bin;
     if (theirs < DIGITS) digits[i] += sum.digits[theirs];
   }
-}
-
-// `invalid` is the NaN that the host makes of infinities that cancel.
-DEVICE f64 rounded(const FloatSum& sum, u64 invalid) {
-  u32 specials = sum.window.specials;
-  if (specials & HAS_NAN) return bit_cast<f64>(QUIET_NAN_BITS);
-  if (specials & HAS_NEGATIVE_NAN) return bit_cast<f64>(QUIET_NAN_BITS | SIGN_BIT);
-  if (specials == HAS_INFINITY) return bit_cast<f64>(INFINITE_BITS);
-  if (specials == HAS_NEGATIVE_INFINITY) return bit_cast<f64>(INFINITE_BITS | SIGN_BIT);
-  if (specials) return bit_cast<f64>(invalid);
-
-  constexpr i128 BIN = i128(1) << BIN_BITS, PAIR = BIN * BIN;
-  i128 low = i64(sum.digits[0]) + i64(sum.digits[1]) * BIN;
-  i128 high = i64(sum.digits[2]) + i64(sum.digits[3]) * BIN + (low >> 2 * BIN_BITS);
-  low &= PAIR - 1;
-  bool fits = bit_length(magnitude(high)) < 127 - 2 * BIN_BITS;
-  f64 total = to_f64(fits ? high * PAIR + low : high | (low != 0));
-  int exponent = int((sum.window.lowest_bin + (fits ? 0 : 2)) * BIN_BITS) - 1074;
-  return total * power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
 }

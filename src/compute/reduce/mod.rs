@@ -1,17 +1,20 @@
 //! Counts, sums, minima and maxima of columns by group. Each result can be reduced again with
 //! others of its kind, and none depends on the order of the rows.
 
+mod finish;
+
 use arrow::datatypes::DataType;
-use datafusion::common::{Result, assert_eq_or_internal_err, assert_or_internal_err};
+use datafusion::common::{Result, assert_or_internal_err};
 use itertools::{Itertools, izip};
 
+pub(crate) use self::finish::{Finisher, MODULE as FINISH_MODULE};
+use super::FLOATS;
 use super::column::{self, bitmap_bytes, row_count};
 use super::group::Groups;
 use super::select::RowList;
-use super::values::{self, Kind, ROW_THREADS, Values, flat_array, per_row, slot_bytes};
-use super::{FLOATS, HOST_NAN};
+use super::values::{self, Kind, ROW_THREADS, Values, flat_array, slot_bytes};
 use crate::array::DeviceArray;
-use crate::device::{Arena, Array, Grid, Kernel, Module, Ptr, Stream, shared, source};
+use crate::device::{Arena, Array, Grid, Header, Kernel, Module, Ptr, Stream, shared, source};
 
 shared! {
     TABLES = "reduce_tables.cuh" includes "values_tables.cuh";
@@ -23,8 +26,13 @@ shared! {
         Count,
         /// Of integers or decimals. It wraps around in their width, as DataFusion's does.
         Sum,
-        /// Of doubles, into a state for [`round_float_sums`].
+        /// Of the upper halves of 128-bit decimals, which tell how often their sum wrapped around.
+        SumOfHighs,
+        /// Of doubles, into a state for a [`Finisher`].
         FloatSum,
+        /// Like it, of the upper and the lower bits of the doubles' exact squares.
+        SquareHighs,
+        SquareLows,
         MergeFloatSums,
         Min,
         Max,
@@ -60,20 +68,15 @@ shared! {
         /// A power of two.
         copies: u32,
     }
-
-    struct Round {
-        sums: Ptr<FloatSum>,
-        results: Ptr<f64>,
-        invalid: u64,
-        count: u32,
-    }
 }
+
+const FLOAT_SUMS: Header = source!("float_sum.cuh");
 
 pub(crate) static MODULE: Module = Module {
     source: source!("reduce.cu"),
     headers: &[
         TABLES,
-        source!("float_sum.cuh"),
+        FLOAT_SUMS,
         FLOATS,
         column::TABLES,
         column::READERS,
@@ -85,7 +88,6 @@ static FIND_WINDOWS: Kernel = MODULE.kernel("find_windows");
 static ACCUMULATE: Kernel = MODULE.kernel("accumulate");
 static FOLD_COPIES: Kernel = MODULE.kernel("fold_copies");
 static WRITE_RESULTS: Kernel = MODULE.kernel("write_results");
-static ROUND_SUMS: Kernel = MODULE.kernel("round_sums");
 
 /// Groups are copied until they have this many cells, which the cache holds easily.
 const SPREAD_CELLS: usize = 1 << 14;
@@ -96,16 +98,16 @@ impl Reducer {
     /// What reduces this one's results.
     pub(crate) fn merger(self) -> Self {
         match self {
-            Self::Count => Self::Sum,
-            Self::FloatSum => Self::MergeFloatSums,
+            Self::Count | Self::SumOfHighs => Self::Sum,
+            _ if self.sums_floats() => Self::MergeFloatSums,
             other => other,
         }
     }
 
-    fn result_type(self, input: &DataType) -> DataType {
+    pub(crate) fn result_type(self, input: &DataType) -> DataType {
         match self {
             Self::Count => DataType::Int64,
-            Self::FloatSum => FLOAT_SUM,
+            _ if self.sums_floats() => FLOAT_SUM,
             _ => input.clone(),
         }
     }
@@ -114,7 +116,8 @@ impl Reducer {
         match self {
             Self::Count => true,
             Self::Sum => matches!(Kind::of(input), Ok(Kind::Signed | Kind::Unsigned)),
-            Self::FloatSum => *input == DataType::Float64,
+            Self::SumOfHighs => matches!(input, DataType::Decimal128(..)),
+            Self::FloatSum | Self::SquareHighs | Self::SquareLows => *input == DataType::Float64,
             Self::MergeFloatSums => *input == FLOAT_SUM,
             Self::Min | Self::Max => Kind::of_comparable(input).is_ok(),
         }
@@ -125,7 +128,10 @@ impl Reducer {
     }
 
     fn sums_floats(self) -> bool {
-        matches!(self, Self::FloatSum | Self::MergeFloatSums)
+        matches!(
+            self,
+            Self::FloatSum | Self::SquareHighs | Self::SquareLows | Self::MergeFloatSums
+        )
     }
 
     fn cell_count(self) -> usize {
@@ -230,22 +236,4 @@ pub(crate) fn reduce(
         }
     });
     results.try_collect()
-}
-
-/// The doubles nearest to the results of [`Reducer::FloatSum`].
-pub(crate) fn round_float_sums(stream: &Stream, sums: &DeviceArray) -> Result<DeviceArray> {
-    assert_eq_or_internal_err!(sums.data_type, FLOAT_SUM);
-    let results = stream.alloc(sums.len * size_of::<f64>())?;
-    let job = Round {
-        sums: Values::of(stream, sums)?.slots.bytes.cast(),
-        results: stream.ptr(&results),
-        invalid: HOST_NAN,
-        count: row_count(sums.len)?,
-    };
-    // SAFETY: there is a result for each sum.
-    unsafe { stream.launch(ROUND_SUMS, per_row(sums.len), job) }?;
-    Ok(DeviceArray {
-        validity: sums.validity.clone(),
-        ..flat_array(&DataType::Float64, sums.len, results, None, &[])?
-    })
 }

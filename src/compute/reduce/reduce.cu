@@ -33,6 +33,12 @@ DEVICE const T& slot_at(const Task& task, u32 row) {
   return reinterpret_cast<const T*>(global(task.values.slots.bytes))[row];
 }
 
+DEVICE Term term_at(const Task& task, u32 row) {
+  Term term = term_of(slot_at<u64>(task, row));
+  if (task.reducer == Reducer::FloatSum) return term;
+  return half_of_square(term, task.reducer == Reducer::SquareHighs);
+}
+
 KERNEL(ROW_THREADS) find_windows(Reduce job) {
   Task task = own_task(job);
   if (!task.windows) return;
@@ -42,7 +48,7 @@ KERNEL(ROW_THREADS) find_windows(Reduce job) {
     if (task.reducer == Reducer::MergeFloatSums) {
       own = slot_at<FloatSum>(task, row).window;
     } else {
-      Term term = term_of(slot_at<u64>(task, row));
+      Term term = term_at(task, row);
       own = {lowest_bin(term), term.specials};
     }
     Window* all = task.windows + group;
@@ -110,10 +116,12 @@ DEVICE void add_rows(const Reduce& job, const Task& task, u32 copy) {
     terms++;
     if (task.reducer == Reducer::Sum) {
       add_integer(digits, number_at(task.values, row));
-    } else if (task.reducer == Reducer::FloatSum) {
-      add_term(digits, task.windows[group].lowest_bin, term_of(slot_at<u64>(task, row)));
+    } else if (task.reducer == Reducer::SumOfHighs) {
+      add_integer(digits, number_at(task.values, row) >> 64);
     } else if (task.reducer == Reducer::MergeFloatSums) {
       add_sum(digits, task.windows[group].lowest_bin, slot_at<FloatSum>(task, row));
+    } else if (task.windows) {
+      add_term(digits, task.windows[group].lowest_bin, term_at(task, row));
     }
   });
   flush();
@@ -164,8 +172,4 @@ KERNEL(ROW_THREADS) write_results(Reduce job) {
       as_integers(task.results, task.values.width, [&](auto* sums) { sums[group] = sum; });
     }
   }
-}
-
-KERNEL(ROW_THREADS) round_sums(Round job) {
-  if (own_row() < job.count) job.results[own_row()] = rounded(job.sums[own_row()], job.invalid);
 }

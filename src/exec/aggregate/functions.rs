@@ -4,37 +4,75 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema};
-use datafusion::common::{Result, not_impl_err};
+use datafusion::common::{Result, ScalarValue, not_impl_err};
+use datafusion::functions::math::sqrt;
 use datafusion::functions_aggregate::average::Avg;
 use datafusion::functions_aggregate::bool_and_or::{BoolAnd, BoolOr};
 use datafusion::functions_aggregate::count::Count;
 use datafusion::functions_aggregate::min_max::{Max, Min};
+use datafusion::functions_aggregate::stddev::{Stddev, StddevPop};
 use datafusion::functions_aggregate::sum::Sum;
+use datafusion::functions_aggregate::variance::{VariancePopulation, VarianceSample};
 use datafusion::logical_expr::{AggregateUDFImpl, Operator};
-use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use datafusion::physical_expr::expressions::{BinaryExpr, CastExpr, Column, Literal, case};
+use datafusion::physical_expr::expressions::{BinaryExpr, CastExpr, Column, Literal, case, lit};
+use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 
-use crate::compute::reduce::Reducer;
+use crate::compute::reduce::{Finisher, Reducer};
 use crate::compute::values::Kind;
 
 type Expr = Arc<dyn PhysicalExpr>;
 
+/// The most digits of decimals whose sum DataFusion takes to fit 128 bits.
+const NARROW_DIGITS: u8 = 25;
+
+/// What a reduction reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    /// Nothing: it counts the rows.
+    Rows,
+    /// One of [`Reductions::arguments`].
+    All(usize),
+    /// One of [`Reductions::distinct`], each value once in a group.
+    Distinct(usize),
+}
+
+/// A column that the functions' expressions read. Reductions are given by their places.
+#[derive(PartialEq, Eq)]
+pub(super) enum Outcome {
+    Reduced(usize),
+    Finished(Finisher, Vec<usize>),
+}
+
 /// The reductions that some functions need, each once.
 pub(super) struct Reductions<'a> {
     input: &'a Schema,
-    /// Each with its argument, which a count of all rows lacks.
-    pub(super) all: Vec<(Reducer, Option<Expr>)>,
-    /// The columns that the functions' expressions read: those given, then one for each reduction.
-    pub(super) results: Vec<Field>,
+    keys: usize,
+    pub(super) arguments: Vec<Expr>,
+    pub(super) distinct: Vec<Expr>,
+    pub(super) all: Vec<(Reducer, Source)>,
+    pub(super) outcomes: Vec<Outcome>,
+    /// The keys, and then the outcomes.
+    pub(super) fields: Vec<Field>,
+}
+
+/// A function's argument, which is null where its filter does not hold.
+struct Argument {
+    expr: Expr,
+    data_type: DataType,
+    is_distinct: bool,
 }
 
 impl<'a> Reductions<'a> {
     pub(super) fn new(input: &'a Schema, keys: Vec<Field>) -> Self {
         Self {
             input,
+            keys: keys.len(),
+            arguments: Vec::new(),
+            distinct: Vec::new(),
             all: Vec::new(),
-            results: keys,
+            outcomes: Vec::new(),
+            fields: keys,
         }
     }
 
@@ -44,84 +82,124 @@ impl<'a> Reductions<'a> {
         function: &AggregateFunctionExpr,
         filter: Option<&Expr>,
     ) -> Result<Expr> {
-        let name = function.fun().name();
-        let Ok([mut argument]) = <[Expr; 1]>::try_from(function.expressions()) else {
+        let (name, of): (_, &dyn AggregateUDFImpl) =
+            (function.fun().name(), function.fun().inner().as_ref());
+        let Ok([mut expr]) = <[Expr; 1]>::try_from(function.expressions()) else {
             return not_impl_err!("the aggregate {name} of several values is not supported");
         };
-        let data_type = argument.data_type(self.input)?;
+        let data_type = expr.data_type(self.input)?;
         if let Some(filter) = filter {
-            argument = case(None, vec![(Arc::clone(filter), argument)], None)?;
+            expr = case(None, vec![(Arc::clone(filter), expr)], None)?;
         }
-        let implementation: &dyn AggregateUDFImpl = function.fun().inner().as_ref();
-        let is_least = implementation.is::<Min>() || implementation.is::<BoolAnd>();
-        if is_least || implementation.is::<Max>() || implementation.is::<BoolOr>() {
+        let is_least = of.is::<Min>() || of.is::<BoolAnd>();
+        let is_extreme = is_least || of.is::<Max>() || of.is::<BoolOr>();
+        let argument = &Argument {
+            expr,
+            data_type: data_type.clone(),
+            is_distinct: function.is_distinct() && !is_extreme,
+        };
+        if is_extreme || argument.is_distinct {
             Kind::of_comparable(&data_type)?;
-            return self.reduce(if is_least { Reducer::Min } else { Reducer::Max }, argument);
         }
-        if function.is_distinct() {
-            return not_impl_err!(
-                "{name}(DISTINCT) is supported only where all aggregates share it"
-            );
-        }
-        if implementation.is::<Count>() {
-            Kind::of(&data_type)?;
-            return self.count(argument);
-        }
-        let count_type = match &data_type {
-            DataType::Float64 if implementation.is::<Sum>() => {
-                return self.reduce(Reducer::FloatSum, argument);
+        let is_deviation = of.is::<Stddev>() || of.is::<StddevPop>();
+        match (&data_type, function.field().data_type()) {
+            _ if is_least => self.reduced(Reducer::Min, argument),
+            _ if is_extreme => self.reduced(Reducer::Max, argument),
+            _ if of.is::<Count>() && Kind::of(&data_type).is_ok() => {
+                self.reduced(Reducer::Count, argument)
             }
-            _ if implementation.is::<Sum>() && Reducer::Sum.accepts(&data_type) => {
-                return self.reduce(Reducer::Sum, argument);
+            (DataType::Float64, _) if of.is::<Sum>() => self.float_sum(argument),
+            _ if of.is::<Sum>() && Reducer::Sum.accepts(&data_type) => {
+                self.reduced(Reducer::Sum, argument)
             }
-            DataType::Float64 if implementation.is::<Avg>() => DataType::Float64,
-            // Where 128 bits might not hold the sum, DataFusion takes 256.
-            DataType::Decimal128(_, 0..)
-                if implementation.is::<Avg>() && sums_in_128_bits(function) =>
+            (DataType::Float64, _) if of.is::<Avg>() => {
+                let count = self.reduced(Reducer::Count, argument)?;
+                let count = Arc::new(CastExpr::new(count, DataType::Float64, None));
+                let sum = self.float_sum(argument)?;
+                Ok(Arc::new(BinaryExpr::new(sum, Operator::Divide, count)))
+            }
+            (DataType::Decimal128(digits, 0..), &DataType::Decimal128(precision, scale))
+                if of.is::<Avg>() =>
             {
-                DataType::Decimal128(20, 0)
+                let mut reducers = vec![Reducer::Sum, Reducer::Count];
+                reducers.extend((*digits > NARROW_DIGITS).then_some(Reducer::SumOfHighs));
+                self.finished(Finisher::Average { precision, scale }, &reducers, argument)
             }
-            _ => return not_impl_err!("the aggregate {name}({data_type}) is not supported"),
+            (DataType::Float64, _)
+                if of.is::<VarianceSample>() || of.is::<VariancePopulation>() =>
+            {
+                self.variance(argument, of.is::<VarianceSample>())
+            }
+            // DataFusion refuses a deviation of distinct values.
+            (DataType::Float64, _) if is_deviation && !argument.is_distinct => {
+                let variance = vec![self.variance(argument, of.is::<Stddev>())?];
+                let schema = Schema::new(self.fields.clone());
+                let root = ScalarFunctionExpr::try_new(sqrt(), variance, &schema, Arc::default())?;
+                Ok(Arc::new(root))
+            }
+            _ => not_impl_err!("the aggregate {name}({data_type}) is not supported"),
+        }
+    }
+
+    fn float_sum(&mut self, argument: &Argument) -> Result<Expr> {
+        self.finished(Finisher::Round, &[Reducer::FloatSum], argument)
+    }
+
+    fn variance(&mut self, argument: &Argument, is_sample: bool) -> Result<Expr> {
+        use Reducer::{FloatSum, SquareHighs, SquareLows};
+        let reducers = [FloatSum, Reducer::Count, SquareHighs, SquareLows];
+        let variance = self.finished(Finisher::Variance { is_sample }, &reducers, argument)?;
+        let of_one = match is_sample {
+            true => None,
+            // Only here does DataFusion look at a lone value, which may be infinite.
+            false if self.keys > 0 && !argument.is_distinct => return Ok(variance),
+            false => Some(0.0),
         };
-        let sum = match count_type {
-            DataType::Float64 => self.reduce(Reducer::FloatSum, Arc::clone(&argument))?,
-            _ => self.reduce(Reducer::Sum, Arc::clone(&argument))?,
+        let count = self.reduced(Reducer::Count, argument)?;
+        let is_one = Arc::new(BinaryExpr::new(count, Operator::Eq, lit(1_i64)));
+        let of_one = lit(ScalarValue::Float64(of_one));
+        case(None, vec![(is_one, of_one)], Some(variance))
+    }
+
+    fn reduced(&mut self, reducer: Reducer, argument: &Argument) -> Result<Expr> {
+        let outcome = Outcome::Reduced(self.reduction(reducer, argument)?);
+        let data_type = reducer.result_type(&argument.data_type);
+        Ok(self.column(outcome, data_type, reducer != Reducer::Count))
+    }
+
+    fn finished(&mut self, by: Finisher, reducers: &[Reducer], of: &Argument) -> Result<Expr> {
+        let operands = reducers.iter().map(|reducer| self.reduction(*reducer, of));
+        let outcome = Outcome::Finished(by, operands.collect::<Result<_>>()?);
+        Ok(self.column(outcome, by.result_type(), true))
+    }
+
+    fn reduction(&mut self, reducer: Reducer, argument: &Argument) -> Result<usize> {
+        let expr = Arc::clone(&argument.expr);
+        let cannot_fail = expr.is::<Column>() || expr.is::<Literal>();
+        let source = if argument.is_distinct {
+            Source::Distinct(place_in(&mut self.distinct, expr))
+        } else if reducer == Reducer::Count && cannot_fail && !expr.nullable(self.input)? {
+            Source::Rows
+        } else {
+            Source::All(place_in(&mut self.arguments, expr))
         };
-        let count = Arc::new(CastExpr::new(self.count(argument)?, count_type, None));
-        Ok(Arc::new(BinaryExpr::new(sum, Operator::Divide, count)))
+        Ok(place_in(&mut self.all, (reducer, source)))
     }
 
-    fn count(&mut self, argument: Expr) -> Result<Expr> {
-        let cannot_fail = argument.is::<Column>() || argument.is::<Literal>();
-        let is_every_row = cannot_fail && !argument.nullable(self.input)?;
-        Ok(self.column(
-            Reducer::Count,
-            (!is_every_row).then_some(argument),
-            DataType::Int64,
-        ))
-    }
-
-    fn reduce(&mut self, reducer: Reducer, argument: Expr) -> Result<Expr> {
-        let data_type = argument.data_type(self.input)?;
-        Ok(self.column(reducer, Some(argument), data_type))
-    }
-
-    fn column(&mut self, reducer: Reducer, argument: Option<Expr>, of: DataType) -> Expr {
-        let (reduction, first) = ((reducer, argument), self.results.len() - self.all.len());
-        let index = self.all.iter().position(|known| *known == reduction);
-        let index = index.unwrap_or_else(|| {
-            self.all.push(reduction);
-            self.results
-                .push(Field::new("", of, reducer != Reducer::Count));
-            self.all.len() - 1
-        });
-        Arc::new(Column::new("", first + index))
+    fn column(&mut self, outcome: Outcome, of: DataType, is_nullable: bool) -> Expr {
+        let index = self.keys + place_in(&mut self.outcomes, outcome);
+        if index == self.fields.len() {
+            self.fields.push(Field::new("", of, is_nullable));
+        }
+        Arc::new(Column::new("", index))
     }
 }
 
-fn sums_in_128_bits(average: &AggregateFunctionExpr) -> bool {
-    let is_narrow = |field: &Arc<Field>| matches!(field.data_type(), DataType::Decimal128(..));
-    average
-        .state_fields()
-        .is_ok_and(|state| state.iter().any(is_narrow))
+/// Where `item` is in `list`, at whose end it is put if it is new.
+fn place_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    let known = list.iter().position(|known| *known == item);
+    known.unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
 }

@@ -6,6 +6,7 @@
 //!     └► all together ──► groups ──► reductions ──► the functions' results
 //! ```
 
+mod distinct;
 mod functions;
 
 use std::sync::Arc;
@@ -20,25 +21,28 @@ use datafusion::physical_plan::aggregates::AggregateExec;
 use futures::{StreamExt, TryFutureExt, stream};
 use itertools::{Itertools, izip};
 
-use self::functions::Reductions;
+use self::distinct::by_distinct_values;
+use self::functions::{Outcome, Reductions, Source};
 use super::DeviceBatchStream;
 use super::operator::{Flow, Operator, Run};
 use crate::array::{DeviceArray, DeviceBatch, Layout};
 use crate::compute::concat::{self, detach};
 use crate::compute::expr::{Program, as_key};
 use crate::compute::group::{self, Groups};
-use crate::compute::reduce::{self, Reducer, reduce, round_float_sums};
+use crate::compute::reduce::{self, Reducer, reduce};
 use crate::compute::select;
 use crate::device::{Module, Stream};
 
 pub(crate) struct Aggregate {
     keys: Vec<Arc<dyn PhysicalExpr>>,
     functions: Vec<Arc<AggregateFunctionExpr>>,
-    /// The keys, and then the reductions' arguments.
+    /// The keys, the arguments whose distinct values are wanted, and the other arguments.
     inputs: Program,
-    /// Each with the place of its argument among the inputs.
-    reducers: Vec<(Reducer, Option<usize>)>,
-    /// The keys, and then the reductions' results.
+    /// How many of the inputs a partial result is grouped by: all but the other arguments.
+    partial_keys: usize,
+    reducers: Vec<(Reducer, Source)>,
+    outcomes: Vec<Outcome>,
+    /// The keys, and then the outcomes.
     reduced: SchemaRef,
     outputs: Program,
 }
@@ -61,44 +65,83 @@ impl Aggregate {
         for (function, filter) in izip!(first.aggr_expr(), first.filter_expr()) {
             outputs.push(reductions.add(function, filter.as_ref())?);
         }
-        let reducers = reductions.all.into_iter().map(|(reducer, argument)| {
-            let place = argument.as_ref().map(|_| inputs.len());
-            inputs.extend(argument);
-            (reducer, place)
-        });
-        let reducers = reducers.collect();
-        let reduced = Arc::new(Schema::new(reductions.results));
+        inputs.extend(reductions.distinct);
+        let partial_keys = inputs.len();
+        inputs.extend(reductions.arguments);
+        let reduced = Arc::new(Schema::new(reductions.fields));
         Ok(Self {
             keys,
             functions: first.aggr_expr().to_vec(),
             inputs: Program::try_new(inputs, &input)?,
-            reducers,
+            partial_keys,
+            reducers: reductions.all,
+            outcomes: reductions.outcomes,
             outputs: Program::try_new(outputs, &reduced)?,
             reduced,
         })
     }
 
+    /// Whether its state can have as many rows as its input.
+    pub(crate) fn grows_with_input(&self) -> bool {
+        self.partial_keys > 0
+    }
+
+    /// The reductions that a partial result has, each with the place of its argument in the inputs.
+    fn partial_reducers(&self) -> impl Iterator<Item = (Reducer, Option<usize>)> {
+        (self.reducers.iter()).filter_map(|&(reducer, source)| match source {
+            Source::Rows => Some((reducer, None)),
+            Source::All(at) => Some((reducer, Some(self.partial_keys + at))),
+            Source::Distinct(_) => None,
+        })
+    }
+
     fn reduce_rows(&self, run: &Run, stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {
         let inputs = self.inputs.evaluate(stream, batch, &run.on_host)?;
-        let reducers = self.reducers.iter();
-        let reducers = reducers.map(|(reducer, place)| (*reducer, place.map(|at| &inputs[at])));
-        let keys = &inputs[..self.keys.len()];
-        by_group(stream, keys, &reducers.collect_vec(), batch.num_rows())
+        let reducers = self.partial_reducers();
+        let reducers = reducers.map(|(reducer, place)| (reducer, place.map(|at| &inputs[at])));
+        let (keys, distinct) = inputs[..self.partial_keys].split_at(self.keys.len());
+        by_distinct_values(
+            stream,
+            keys,
+            distinct,
+            &reducers.collect_vec(),
+            batch.num_rows(),
+        )
     }
 
     fn reduce_again(&self, stream: &Stream, parts: &DeviceBatch) -> Result<DeviceBatch> {
-        let (keys, results) = parts.columns().split_at(self.keys.len());
-        let reducers = izip!(&self.reducers, results);
+        let (keys, results) = parts.columns().split_at(self.partial_keys);
+        let reducers = izip!(self.partial_reducers(), results);
         let reducers = reducers.map(|((reducer, _), column)| (reducer.merger(), Some(column)));
         by_group(stream, keys, &reducers.collect_vec(), parts.num_rows())
     }
 
-    fn finish(&self, run: &Run, stream: &Stream, groups: &DeviceBatch) -> Result<DeviceBatch> {
-        let (mut columns, rows) = (groups.columns().to_vec(), groups.num_rows());
-        for ((reducer, _), column) in izip!(&self.reducers, &mut columns[self.keys.len()..]) {
-            if *reducer == Reducer::FloatSum {
-                *column = round_float_sums(stream, column)?;
-            }
+    /// The keys and all the reductions, from a partial result that has all the rows of its groups.
+    fn reduce_distinct(&self, stream: &Stream, partial: &DeviceBatch) -> Result<DeviceBatch> {
+        if self.partial_keys == self.keys.len() {
+            return Ok(partial.clone());
+        }
+        let (keys, distinct) = partial.columns().split_at(self.keys.len());
+        let mut results = partial.columns()[self.partial_keys..].iter();
+        let reducers = self.reducers.iter().map(|&(reducer, source)| match source {
+            Source::Distinct(at) => (reducer, Some(&distinct[at])),
+            _ => (reducer.merger(), results.next()),
+        });
+        by_group(stream, keys, &reducers.collect_vec(), partial.num_rows())
+    }
+
+    fn finish(&self, run: &Run, stream: &Stream, partial: &DeviceBatch) -> Result<DeviceBatch> {
+        let groups = self.reduce_distinct(stream, partial)?;
+        let (keys, results) = groups.columns().split_at(self.keys.len());
+        let (mut columns, rows) = (keys.to_vec(), groups.num_rows());
+        for outcome in &self.outcomes {
+            columns.push(match outcome {
+                Outcome::Reduced(at) => results[*at].clone(),
+                Outcome::Finished(finisher, places) => {
+                    let operands = places.iter().map(|at| results[*at].clone());
+                    finisher.apply(stream, &operands.collect_vec())?
+                }
+            });
         }
         let (device, schema) = (Arc::clone(stream.device()), Arc::clone(&self.reduced));
         let reduced = DeviceBatch::try_new(device, schema, columns, rows)?;
@@ -181,7 +224,12 @@ impl Operator for Aggregate {
     }
 
     fn modules(&self) -> Vec<&'static Module> {
-        let fixed = [&concat::MODULE, &group::MODULE, &reduce::MODULE];
+        let fixed = [
+            &concat::MODULE,
+            &group::MODULE,
+            &reduce::MODULE,
+            &reduce::FINISH_MODULE,
+        ];
         let generated = self
             .inputs
             .module()

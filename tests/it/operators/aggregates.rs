@@ -58,8 +58,109 @@ async fn partial_results_are_merged_along_the_way() {
         .await;
 }
 
-/// The bits of each group's sum of `terms`, which are spread over `files` files.
-async fn float_sums(terms: &[(i64, f64)], files: usize) -> Vec<u64> {
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn distinct_mixes_with_other_aggregates_and_filters() {
+    let both = Both::new(14, 2500).await;
+    run(&both.ours, TINY_BATCHES).await;
+    for functions in [
+        "count(distinct s), count(*), avg(x), min(phrase)",
+        "count(distinct edge), sum(distinct n), avg(distinct d), count(distinct phrase) filter (where b), \
+         count(s), sum(x), max(s), sum(distinct x), count(distinct n), count(distinct b)",
+        "count(distinct dt), count(distinct s) filter (where id < 0)",
+    ] {
+        both.on_device(&format!("select {functions} from t")).await;
+        both.on_device(&format!("select k, {functions} from t group by k"))
+            .await;
+        both.on_device(&format!("select {functions} from t where id + 1 < 0"))
+            .await;
+    }
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn averages_of_wide_decimals_outgrow_128_bits() {
+    let both = Both::new(15, 900).await;
+    let huge = "cast(big as decimal(19, 0)) * 1000000000000000::decimal(16, 0)";
+    let functions = format!("avg(wide), avg(-abs(wide)), avg(distinct wide), avg({huge})");
+    both.on_device(&format!("select k, {functions} from t group by k"))
+        .await;
+    let nines = format!(
+        "'{}'::decimal(38, 38)",
+        format_args!("0.{}", "9".repeat(38))
+    );
+    let signed = format!("case when k > -3 then {nines} else -{nines} end");
+    both.on_device(&format!(
+        "select k, avg({signed}), avg(-{signed}) from t group by k"
+    ))
+    .await;
+    both.same_error(&format!(
+        "select avg(abs({huge}) * 100::decimal(3, 0)) from t"
+    ))
+    .await;
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn variances_equal_stock_but_for_rounding() {
+    let both = Both::new(16, 900).await;
+    let functions = [
+        "var(x)",
+        "var_pop(n) filter (where b)",
+        "stddev(d)",
+        "stddev_pop(big)",
+        "var_pop(distinct k)",
+        "var(single)",
+        "stddev_pop(single)",
+    ];
+    let functions = functions
+        .map(|function| format!("cast({function} as real)"))
+        .join(", ");
+    for rest in [
+        "",
+        "group by k",
+        "group by id",
+        "group by id / 3",
+        "where id + 1 < 0",
+        "where id = (select min(id) from t where single > 1e300)",
+    ] {
+        both.on_device(&format!("select {functions} from t {rest}"))
+            .await;
+    }
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn variances_are_exact_however_large_the_mean() {
+    let (next, huge) = (1.0 + f64::EPSILON, 2_f64.powi(520));
+    let cases: [(&[f64], f64); _] = [
+        (&[0.1; 9], 0.0),
+        (&[f64::MAX; 3], 0.0),
+        (&[1e15 + 4.0, 1e15 + 7.0, 1e15 + 13.0, 1e15 + 16.0], 30.0),
+        (&[-1.0, -next], f64::EPSILON.powi(2) / 2.0),
+        (&[huge, huge * next], 2_f64.powi(935)),
+        (&[1e-300, 4.0, 0.0, 0.0], 4.0),
+        (&[f64::from_bits(1), 0.0], 0.0),
+        (&[f64::MAX, f64::MIN], f64::INFINITY),
+        (&[1.0, f64::INFINITY], f64::NAN),
+    ];
+    check_cases("var", &cases).await;
+}
+
+/// Checks the bits that `function` gives for each list of terms. Any NaN will do for another.
+async fn check_cases(function: &str, cases: &[(&[f64], f64)]) {
+    let terms = (0..)
+        .zip(cases)
+        .flat_map(|(group, case)| case.0.iter().map(move |v| (group, *v)));
+    let results = bits_by_group(function, &terms.collect::<Vec<_>>(), 4).await;
+    assert_eq!(
+        results,
+        Vec::from_iter(cases.iter().map(|case| case.1.to_bits()))
+    );
+}
+
+/// The bits of `function` of each group's `terms`, which are spread over `files` files.
+async fn bits_by_group(function: &str, terms: &[(i64, f64)], files: usize) -> Vec<u64> {
     let folder = Folder::new();
     for (index, terms) in terms.chunks(terms.len().div_ceil(files)).enumerate() {
         let values = Arc::new(Float64Array::from_iter_values(
@@ -71,7 +172,7 @@ async fn float_sums(terms: &[(i64, f64)], files: usize) -> Vec<u64> {
         ]);
         folder.write(&format!("{index}.parquet"), &rows);
     }
-    let sql = "select sum(v) from t group by g order by g";
+    let sql = &format!("select {function}(v) from t group by g order by g");
     let ran = run(&Side::Device.table(&folder).await, sql).await;
     assert_on_device(&ran, sql);
     let sums = ran
@@ -83,7 +184,7 @@ async fn float_sums(terms: &[(i64, f64)], files: usize) -> Vec<u64> {
 
 #[tokio::test]
 #[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
-async fn float_sums_have_the_same_bits_in_any_order() {
+async fn float_sums_and_deviations_have_the_same_bits_in_any_order() {
     let rng = &mut seeded(12);
     let mut term = |group| {
         (
@@ -92,14 +193,16 @@ async fn float_sums_have_the_same_bits_in_any_order() {
         )
     };
     let mut terms: Vec<_> = (0..3000).map(|row| term(row % 7)).collect();
-    let first = float_sums(&terms, 1).await;
+    let first = bits_by_group("sum", &terms, 1).await;
+    let deviations = bits_by_group("stddev", &terms, 1).await;
     for (group, bits) in (0..).zip(&first) {
         let naive: f64 = terms.iter().filter(|t| t.0 == group).map(|t| t.1).sum();
         assert!((f64::from_bits(*bits) / naive - 1.0).abs() < 1e-12);
     }
     for files in [2, 5, 30] {
         terms.shuffle(&mut seeded(files as u64));
-        assert_eq!(float_sums(&terms, files).await, first);
+        assert_eq!(bits_by_group("sum", &terms, files).await, first);
+        assert_eq!(bits_by_group("stddev", &terms, files).await, deviations);
     }
 }
 
@@ -118,11 +221,7 @@ async fn float_sums_are_right_at_the_edges() {
         (&[f64::NAN, 3.0], f64::NAN),
         (&[-2.5, -0.25], -2.75),
     ];
-    let terms = (0..)
-        .zip(cases)
-        .flat_map(|(group, case)| case.0.iter().map(move |v| (group, *v)));
-    let sums = float_sums(&terms.collect::<Vec<_>>(), 4).await;
-    assert_eq!(sums, cases.map(|case| case.1.to_bits()));
+    check_cases("sum", &cases).await;
 }
 
 #[tokio::test]
