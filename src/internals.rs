@@ -7,7 +7,7 @@ pub use crate::compute::gather::gather;
 pub use crate::compute::nulls::{AndedMasks, MaskSegment, MaskTable, superimpose_nulls};
 pub use crate::compute::partition::{partition, scatter_map};
 pub use crate::device::{
-    Arena, DeviceBuffer, Grid, Header, Kernel, Module, Nvrtc, Ptr, Report, Stream,
+    Arena, DeviceBuffer, Grid, Header, Kernel, Lender, Module, Nvrtc, Ptr, Report, Stream,
 };
 pub use crate::exec::{DeviceBatchStream, MODULES, download, execute_on_device, output_device};
 pub use crate::format::parquet::decode::{Fetched, LocatedSelection, OpenSelection, Piece};

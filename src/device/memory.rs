@@ -11,10 +11,11 @@ use cudarc::driver::sys;
 use datafusion::common::Result;
 
 use super::driver::{Attributes, Context, During, Handle, Queue};
+use super::foreign::Lender;
 
 /// Every allocation is followed by this many bytes that kernels may read, so that wide loads need
 /// no test at a buffer's end. Their contents are arbitrary.
-const PADDING: usize = 64;
+pub(super) const PADDING: usize = 64;
 
 /// Bytes of device memory held by buffers.
 #[derive(Clone, Copy, Debug)]
@@ -81,12 +82,33 @@ impl Pool {
             pool: Arc::clone(self),
             address,
             size,
+            lender: None,
         });
         Ok(DeviceBuffer {
             allocation,
             offset: 0,
             len,
         })
+    }
+
+    /// Another library's memory, which `lender` keeps alive. It does not count as ours.
+    pub(super) fn borrow(
+        self: &Arc<Self>,
+        address: u64,
+        len: usize,
+        lender: Lender,
+    ) -> DeviceBuffer {
+        let allocation = Arc::new(Allocation {
+            pool: Arc::clone(self),
+            address,
+            size: len,
+            lender: Some(lender),
+        });
+        DeviceBuffer {
+            allocation,
+            offset: 0,
+            len,
+        }
     }
 
     pub(super) fn take_use(&self) -> MemoryUse {
@@ -110,10 +132,14 @@ pub(super) struct Allocation {
     pool: Arc<Pool>,
     address: u64,
     size: usize,
+    lender: Option<Lender>,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        if self.lender.is_some() {
+            return;
+        }
         let pool = &self.pool;
         pool.held.fetch_sub(self.size, Relaxed);
         // A failure here means a lost context, which the next job reports.

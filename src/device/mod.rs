@@ -6,6 +6,7 @@
 
 mod cache;
 mod driver;
+mod foreign;
 mod memory;
 mod module;
 mod nvrtc;
@@ -26,6 +27,7 @@ use datafusion::common::{DataFusionError, Result};
 use parking_lot::Mutex;
 
 pub use driver::Attributes;
+pub use foreign::Lender;
 pub use memory::{Arena, DeviceBuffer, MemoryUse};
 pub(crate) use module::source;
 pub use module::{Header, Kernel, Module};
@@ -47,6 +49,7 @@ static DEVICES: Mutex<BTreeMap<usize, Arc<Device>>> = Mutex::new(BTreeMap::new()
 
 /// One GPU's runtime. A process has one for each card that it uses, shared by all sessions.
 pub struct Device {
+    ordinal: usize,
     context: Context,
     attributes: Attributes,
     pool: Arc<Pool>,
@@ -77,6 +80,7 @@ impl Device {
         let context = Context::retain_primary(card.handle)?;
         let _current = context.enter()?;
         let device = Arc::new(Self {
+            ordinal,
             context,
             pool: Arc::new(Pool::try_new(context, card.handle, &card.attributes)?),
             ring: Ring::try_new(context)?,
@@ -112,6 +116,11 @@ impl Device {
     #[doc(hidden)]
     pub fn is_warm(ordinal: usize) -> bool {
         Self::started(ordinal).is_some()
+    }
+
+    /// The card's number, as CUDA numbers them.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal
     }
 
     /// The card's sizes and limits.

@@ -307,7 +307,7 @@ impl<'a> Stream<'a> {
         self.enqueue().follow(self.event)
     }
 
-    fn enqueue(&self) -> Queue {
+    pub(super) fn enqueue(&self) -> Queue {
         self.pending.set(true);
         self.queue
     }

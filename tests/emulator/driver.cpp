@@ -166,6 +166,13 @@ Status cuMemFree_v2(char* address) {
   allocated -= freed.mapped();
   return emulator::unmap_guarded(address, freed.mapped()), SUCCESS;
 }
+Status cuMemGetAddressRange_v2(char** start, size_t* size, char* address) {
+  Call call;
+  auto found = device_memory.upper_bound(address);
+  if (found == device_memory.begin()) return NOT_FOUND;
+  --found, *start = found->first, *size = found->second;
+  return address < *start + *size ? SUCCESS : NOT_FOUND;
+}
 Status cuMemPoolCreate(void** pool, const void*) { return *pool = &device_memory, SUCCESS; }
 Status cuMemPoolSetAttribute(void*, int, void*) { return SUCCESS; }
 Status cuMemPoolTrimTo(void*, size_t) { return SUCCESS; }

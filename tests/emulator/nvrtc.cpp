@@ -40,15 +40,18 @@ fs::path own_folder() {
   return fs::absolute(self.dli_fname).parent_path();
 }
 
-// Exports an entry for each `KERNEL(...) name(` that starts a line.
+// Exports an entry for each `KERNEL(...) name(` that starts a line, and each `__global__ void
+// name(`.
 std::string entries(const std::string& source) {
   std::string text;
-  for (size_t at = 0; (at = source.find("\nKERNEL(", at)) != source.npos;) {
-    size_t start = source.find_first_not_of(" \n", source.find(')', at) + 1);
-    at = source.find('(', start);
-    std::string name = source.substr(start, at - start);
-    text += "\nextern \"C\" __attribute__((visibility(\"default\"))) const emulator::Entry " +
-            name + "_entry = emulator::entry<" + name + ">();";
+  for (auto [opening, last] : {std::pair("\nKERNEL(", ')'), std::pair("__global__ void", 'd')}) {
+    for (size_t at = 0; (at = source.find(opening, at)) != source.npos;) {
+      size_t start = source.find_first_not_of(" \n", source.find(last, at) + 1);
+      at = source.find('(', start);
+      std::string name = source.substr(start, at - start);
+      text += "\nextern \"C\" __attribute__((visibility(\"default\"))) const emulator::Entry " +
+              name + "_entry = emulator::entry<" + name + ">();";
+    }
   }
   return text;
 }
