@@ -27,6 +27,20 @@ use crate::device::DeviceBuffer;
 /// The size of one string view, in bytes.
 pub const VIEW_BYTES: usize = 16;
 
+/// The type of a dictionary's values, if operators may work on those in its place. Otherwise, and for
+/// any other type, the type itself. Keys of 8 bits are too few for a batch that is put together anew.
+pub(crate) fn plain_type(data_type: &DataType) -> &DataType {
+    match data_type {
+        DataType::Dictionary(keys, values)
+            if keys.primitive_width() > Some(1)
+                && (values.is_string() || values.is_integer() || **values == DataType::Date32) =>
+        {
+            values
+        }
+        other => other,
+    }
+}
+
 /// A column in device memory. Cloning and slicing share its buffers.
 #[derive(Clone, Debug)]
 pub struct DeviceArray {

@@ -10,7 +10,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{ArrowNativeType, ByteArrayType, ByteViewType, DataType};
 use datafusion::common::{Result, not_impl_err};
 
-use super::{Bitmap, DeviceArray, Layout, Offsets};
+use super::{Bitmap, DeviceArray, Layout, Offsets, plain_type};
 use crate::device::{Arena, DeviceBuffer, Stream};
 
 pub(super) fn arrays(stream: &Stream, arrays: &[ArrayRef]) -> Result<Vec<DeviceArray>> {
@@ -198,7 +198,7 @@ impl Plan {
 
 /// The bytes in each value of a fixed-width type.
 pub(crate) fn fixed_width(data_type: &DataType) -> Result<usize> {
-    match (data_type, data_type.primitive_width()) {
+    match (data_type, plain_type(data_type).primitive_width()) {
         (_, Some(width)) => Ok(width),
         (DataType::FixedSizeBinary(width), _) => Ok(width.as_usize()),
         _ => not_impl_err!("Columns of type {data_type} cannot be on the GPU"),

@@ -7,6 +7,7 @@ use datafusion::common::Result;
 use itertools::{Itertools, izip};
 
 use super::column::{bitmap_bytes, row_count};
+use super::dictionary::flatten;
 use super::prefix;
 use super::values::{self, Kind, ROW_THREADS, Values, flat_array, slot_bytes, text_windows};
 use crate::array::DeviceBatch;
@@ -62,7 +63,9 @@ pub(crate) fn detach(stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch
 fn copy(stream: &Stream, schema: &SchemaRef, batches: &[DeviceBatch]) -> Result<DeviceBatch> {
     let rows = batches.iter().map(DeviceBatch::num_rows).sum();
     row_count(rows)?;
-    let columns = |index: usize| batches.iter().map(move |batch| &batch.columns()[index]);
+    let flat = batches.iter().flat_map(DeviceBatch::columns);
+    let flat: Vec<_> = flat.map(|column| flatten(stream, column)).try_collect()?;
+    let columns = |index: usize| flat.iter().skip(index).step_by(schema.fields().len());
     let (mut arena, mut places) = (Arena::default(), Vec::new());
     let (mut has_bits, mut has_text) = (false, false);
     for (index, field) in schema.fields().iter().enumerate() {

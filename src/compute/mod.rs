@@ -3,6 +3,7 @@
 pub(crate) mod codec;
 pub(crate) mod column;
 pub(crate) mod concat;
+pub(crate) mod dictionary;
 pub(crate) mod expr;
 pub(crate) mod gather;
 pub(crate) mod group;

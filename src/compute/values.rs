@@ -5,7 +5,7 @@ use datafusion::common::{Result, internal_err, not_impl_err};
 use itertools::Itertools;
 
 use super::column::{self, Bits, Integers, bitmap_bytes};
-use crate::array::{Bitmap, DeviceArray, Layout, VIEW_BYTES, fixed_width};
+use crate::array::{Bitmap, DeviceArray, Layout, VIEW_BYTES, fixed_width, plain_type};
 use crate::device::{DeviceBuffer, Grid, Header, Ptr, Stream, shared, source};
 
 shared! {
@@ -44,10 +44,11 @@ pub(crate) const fn headers_with(tables: Header) -> [Header; 5] {
 }
 
 impl Kind {
-    /// Fails unless the type is flat: not nested, not a dictionary and not `Null`.
+    /// Fails unless the type is flat: not nested and not `Null`. A dictionary is if it has a
+    /// [`plain_type`], and must be [flattened](super::dictionary::flatten) before it is read.
     pub(crate) fn of(data_type: &DataType) -> Result<Self> {
         use DataType::*;
-        Ok(match data_type {
+        Ok(match plain_type(data_type) {
             Boolean => Self::Bit,
             Int8 | Int16 | Int32 | Int64 | Decimal32(..) | Decimal64(..) | Decimal128(..) => {
                 Self::Signed

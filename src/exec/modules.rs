@@ -2,7 +2,8 @@
 
 use crate::array;
 use crate::compute::{
-    codec, concat, gather, group, hash, nulls, pairs, partition, prefix, reduce, select, sort,
+    codec, concat, dictionary, gather, group, hash, nulls, pairs, partition, prefix, reduce,
+    select, sort,
 };
 use crate::device::{self, Module};
 use crate::format::parquet::decode;
@@ -16,6 +17,7 @@ pub static MODULES: &[&Module] = &[
     &codec::TILES_MODULE,
     &codec::ZSTD_MODULE,
     &concat::MODULE,
+    &dictionary::MODULE,
     &group::MODULE,
     &pairs::MODULE,
     &reduce::MODULE,

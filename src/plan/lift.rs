@@ -3,19 +3,21 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{Result, not_impl_err};
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, FileSource, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
-use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
-use datafusion::physical_expr::projection::ProjectionExprs;
-use datafusion::physical_expr::utils::collect_columns;
-use datafusion::physical_expr::{conjunction_opt, split_conjunction};
+use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr};
+use datafusion::physical_expr::projection::{ProjectionExpr, ProjectionExprs};
+use datafusion::physical_expr::{PhysicalExpr, conjunction_opt, split_conjunction};
 use datafusion::physical_plan::filter::FilterExecBuilder;
-use itertools::Itertools;
 
 use super::node::Plan;
-use crate::compute::expr::over_columns;
+use crate::compute::expr::{Place, index_in};
 use crate::scan::Scan;
+
+type Expr = Arc<dyn PhysicalExpr>;
 
 /// A plan for the rows of `scan` over a plain scan, and the projection that is left to compute.
 pub(super) fn lift(scan: &Scan) -> Result<(Plan, ProjectionExprs)> {
@@ -26,24 +28,13 @@ pub(super) fn lift(scan: &Scan) -> Result<(Plan, ProjectionExprs)> {
     };
     let options = source.table_parquet_options();
     let exact = source.filter().filter(|_| options.global.pushdown_filters);
-    // A dynamic filter only spares its owner some rows, and the scan still prunes by it.
-    let terms = exact.iter().flat_map(split_conjunction);
-    let filter = conjunction_opt(
-        terms
-            .filter(|t| !t.is::<DynamicFilterPhysicalExpr>())
-            .cloned(),
-    );
+    let filter = exact.as_ref().and_then(without_dynamic_filters);
 
-    let exprs = projection.expr_iter().chain(filter.clone());
-    let columns = exprs.flat_map(|expr| collect_columns(&expr));
-    let columns = columns
-        .map(|column| column.index())
-        .sorted()
-        .dedup()
-        .collect_vec();
-    if columns.last() >= Some(&config.file_schema().fields().len()) {
-        return not_impl_err!("a column is not stored in the files");
-    }
+    let mut read = Vec::new();
+    let mut over_read = |expr| over_places(expr, source.table_schema().table_schema(), &mut read);
+    let projection = projection.clone().try_map_exprs(&mut over_read)?;
+    let filter = filter.map(over_read).transpose()?;
+    let read = ProjectionExprs::from_iter(read);
 
     let mut plain = ParquetSource::new(source.table_schema().clone())
         .with_table_parquet_options(options.clone())
@@ -51,17 +42,46 @@ pub(super) fn lift(scan: &Scan) -> Result<(Plan, ProjectionExprs)> {
     if let Some(predicate) = source.filter() {
         plain = plain.with_predicate(predicate);
     }
+    let Some(plain) = plain.try_pushdown_projection(&read)? else {
+        return not_impl_err!("its expressions cannot be taken out of it");
+    };
     let plain = FileScanConfigBuilder::from(config.clone())
-        .with_source(Arc::new(plain))
+        .with_source(plain)
         .with_limit(config.limit.filter(|_| filter.is_none()))
-        .with_projection_indices(Some(columns.clone()))?;
-    let mut rows: Plan = DataSourceExec::from_data_source(plain.build());
+        .build();
+    if !Scan::new(&plain).is_some_and(|scan| scan.is_plain()) {
+        return not_impl_err!("a column is not stored in the files");
+    }
+    let mut rows: Plan = DataSourceExec::from_data_source(plain);
     if let Some(filter) = filter {
-        let filter = FilterExecBuilder::new(over_columns(&filter, &columns)?, rows);
+        let filter = FilterExecBuilder::new(filter, rows);
         rows = Arc::new(filter.with_fetch(config.limit).build()?);
     }
-    let projection = projection
-        .clone()
-        .try_map_exprs(|expr| over_columns(&expr, &columns))?;
     Ok((rows, projection))
+}
+
+/// `expr` over the outputs of `read`, which gains the columns and struct fields that it lacks.
+fn over_places(expr: Expr, schema: &Schema, read: &mut Vec<ProjectionExpr>) -> Result<Expr> {
+    let moved = expr.transform_down(|expr| {
+        if Place::of(expr.as_ref(), schema).is_none() {
+            return Ok(Transformed::no(expr));
+        }
+        let name = match expr.downcast_ref::<Column>() {
+            Some(column) => column.name().to_owned(),
+            None => expr.to_string(),
+        };
+        let index = index_in(read, ProjectionExpr::new(expr, &name));
+        Ok(Transformed::yes(Arc::new(Column::new(&name, index)) as _))
+    });
+    moved.data()
+}
+
+/// The terms of `predicate` that decide its rows. A dynamic filter only spares its owner some.
+pub(super) fn without_dynamic_filters(predicate: &Expr) -> Option<Expr> {
+    let terms = split_conjunction(predicate).into_iter();
+    conjunction_opt(
+        terms
+            .filter(|term| !term.is::<DynamicFilterPhysicalExpr>())
+            .cloned(),
+    )
 }

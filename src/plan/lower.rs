@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::{DataFusionError, JoinSide, JoinType, Result, not_impl_err};
 use datafusion::physical_expr::Partitioning;
+use datafusion::physical_expr::expressions::lit;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::filter::FilterExec;
@@ -18,7 +19,7 @@ use datafusion::physical_plan::{
 };
 use itertools::Itertools;
 
-use super::lift::lift;
+use super::lift::{lift, without_dynamic_filters};
 use super::node::{Counterpart, Layout, Node, Plan, has_partition_constants, partitions};
 use super::placement::Policy;
 use crate::array::DeviceArray;
@@ -122,7 +123,8 @@ impl Lowering<'_> {
 
     fn filter(&self, filter: &FilterExec) -> Result<Counterpart> {
         let columns = filter.projection().as_deref();
-        let ours = Filter::try_new(filter.predicate(), columns, &filter.input().schema())?;
+        let predicate = without_dynamic_filters(filter.predicate()).unwrap_or_else(|| lit(true));
+        let ours = Filter::try_new(&predicate, columns, &filter.input().schema())?;
         // A device batch goes far past the rows at which the host would have stopped.
         if filter.fetch().is_some() && (ours.can_fail() || !self.policy.is_forced()) {
             return not_impl_err!("the host stops as soon as it has enough rows");

@@ -28,7 +28,6 @@ use datafusion::datasource::physical_plan::parquet::ParquetVirtualColumn;
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
 use datafusion::execution::TaskContext;
 use datafusion::physical_expr::PhysicalExpr;
-use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::projection::ProjectionExprs;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
@@ -40,6 +39,7 @@ pub use self::device::DeviceDecoder;
 use self::files::FileQueues;
 pub use self::metrics::ScanMetrics;
 use self::open::{OpenFile, Prune};
+use crate::compute::expr::Place;
 use crate::format::parquet::footer::{FooterLoads, Footers};
 use crate::format::read::{catch_damage_async, in_file};
 use crate::format::selection::Selection;
@@ -122,12 +122,14 @@ impl Scan {
         indices.filter(|&i| self.is_file_column(i)).collect()
     }
 
-    /// Whether the output is the decoded columns as they are, with nothing to compute.
+    /// Whether the output is only stored columns, their struct fields and partition columns.
     pub fn is_plain(&self) -> bool {
+        let schema = self.config.file_source.table_schema();
+        let given = schema.file_schema().fields().len() + schema.table_partition_cols().len();
         self.exact_filter().is_none()
             && self.projection.iter().all(|output| {
-                let column = output.expr.downcast_ref::<Column>();
-                column.is_some_and(|column| self.is_file_column(column.index()))
+                let place = Place::of(output.expr.as_ref(), schema.table_schema());
+                place.is_some_and(|place| place.column < given)
             })
     }
 

@@ -53,7 +53,11 @@ impl PartitionScan {
                     let schema = Arc::clone(&self.scan.schema);
                     return stream::iter([batch.and_then(|b| b.with_schema(schema))]).boxed();
                 }
-                // This file lacks a column or stores it in another type, which the host puts right.
+                if let Some(output) = file.output.on_device(&batch) {
+                    return stream::once(output).boxed();
+                }
+                // This file lacks a column or stores it in another type, in a way that only the host
+                // puts right.
                 let device = Arc::clone(batch.device());
                 let uploaded = self.metrics.bytes_to_device.clone();
                 let adapted = file

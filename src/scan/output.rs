@@ -10,10 +10,14 @@ use datafusion::physical_expr::projection::ProjectionExprs;
 use datafusion::physical_expr::utils::reassign_expr_columns;
 use datafusion::physical_expr::{PhysicalExpr, split_conjunction};
 use datafusion::physical_plan::filter::batch_filter;
+use datafusion::physical_plan::metrics::Count;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
+use crate::array::DeviceBatch;
+use crate::compute::expr::Program;
+use crate::device::Stream;
 use crate::format::Format;
 use crate::format::selection::Selection;
 
@@ -64,14 +68,48 @@ impl Output {
 
     /// The decoded columns that make up the output, if nothing has to be computed.
     pub fn as_columns(&self) -> Option<Vec<usize>> {
+        let columns = self.without_idle_casts()?.into_iter();
+        columns
+            .map(|expr| Some(expr.downcast_ref::<Column>()?.index()))
+            .collect()
+    }
+
+    /// The output for `decoded` where there is no filter, if the device can compute it.
+    pub fn on_device(
+        &self,
+        decoded: &DeviceBatch,
+    ) -> Option<impl Future<Output = Result<DeviceBatch>> + use<>> {
+        let program = Program::try_new(self.without_idle_casts()?, &self.input).ok()?;
+        let (device, decoded) = (Arc::clone(decoded.device()), decoded.clone());
+        let schema = Arc::clone(&self.schema);
+        let job = move |stream: &Stream| {
+            let columns = program.evaluate(stream, &decoded, &Count::new())?;
+            DeviceBatch::try_new(
+                Arc::clone(stream.device()),
+                schema,
+                columns,
+                decoded.num_rows(),
+            )
+        };
+        Some(async move { device.run(job).await })
+    }
+
+    /// The columns' expressions, if they are sure to fit the schema. The adapter also casts where only
+    /// a field's metadata or nullability differs.
+    fn without_idle_casts(&self) -> Option<Vec<Arc<dyn PhysicalExpr>>> {
         let outputs = self.columns.iter().zip(self.schema.fields());
         let columns = outputs.map(|(expr, field)| {
-            // The adapter also casts where only a field's metadata or nullability differs.
-            let expr = expr.downcast_ref::<CastExpr>().map_or(expr, CastExpr::expr);
-            let index = expr.downcast_ref::<Column>()?.index();
-            let stored = self.input.field(index);
-            let fits = field.is_nullable() || !stored.is_nullable();
-            (fits && stored.data_type() == field.data_type()).then_some(index)
+            let has_type = |expr: &&Arc<dyn PhysicalExpr>| {
+                expr.data_type(&self.input)
+                    .is_ok_and(|own| own == *field.data_type())
+            };
+            let uncast = expr.downcast_ref::<CastExpr>().map_or(expr, CastExpr::expr);
+            let fits = field.is_nullable() || !uncast.nullable(&self.input).ok()?;
+            [uncast, expr]
+                .into_iter()
+                .find(has_type)
+                .filter(|_| fits)
+                .cloned()
         });
         columns.collect()
     }

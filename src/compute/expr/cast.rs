@@ -5,6 +5,7 @@ use datafusion::common::{Result, ScalarValue, not_impl_err};
 
 use super::operators::{scaled, ten_to};
 use super::writer::{Value, Writer, c_type};
+use crate::array::plain_type;
 
 /// Holds any integer or decimal on its way to another type.
 const WIDE: DataType = DataType::Decimal128(38, 0);
@@ -13,7 +14,7 @@ impl Writer<'_> {
     /// With `is_try`, a value that the new type cannot hold becomes null.
     pub(super) fn cast(&mut self, value: Value, to: &DataType, is_try: bool) -> Result<Value> {
         use DataType::*;
-        let from = value.data_type.clone();
+        let (from, to) = (value.data_type.clone(), plain_type(to));
         let code = match (&from, to) {
             _ if from == *to => return Ok(value),
             (Null, _) => return Value::null(to),
@@ -21,7 +22,10 @@ impl Writer<'_> {
             | (Binary | LargeBinary | BinaryView, Binary | LargeBinary | BinaryView)
             | (Date32, Int32 | Int64)
             | (Int32, Date32)
-            | (Timestamp(..), Int64) => value.code.clone(),
+            | (Timestamp(..) | Duration(_), Int64)
+            | (Int8 | Int16 | Int32 | Int64 | UInt8 | UInt16 | UInt32, Timestamp(..)) => {
+                value.code.clone()
+            }
             (Boolean, _) if to.is_integer() => value.code.clone(),
             (_, Boolean) if from.is_integer() => format!("{value} != 0"),
             (_, Float32 | Float64) if from.is_integer() => format!("{}({value})", c_type(to)?),
@@ -30,7 +34,7 @@ impl Writer<'_> {
             (Decimal128(_, scale @ 0..), Float64) => {
                 format!("to_f64({value}) / {}", self.float_unit(*scale)?)
             }
-            (Date32, Timestamp(_, None)) | (Timestamp(_, None), Date32 | Timestamp(_, None)) => {
+            (Date32, Timestamp(..)) | (Timestamp(..), Date32 | Timestamp(..)) => {
                 return self.cast_time(&value, to);
             }
             _ => return self.cast_exact(&value, to, is_try),

@@ -98,6 +98,7 @@ impl Table {
         use ScalarValue::*;
         match value {
             _ if value.is_null() => {}
+            Dictionary(_, value) => self.set(slot, value)?,
             Boolean(Some(bit)) => self.put(slot, &[u8::from(*bit)]),
             Utf8(Some(text)) | LargeUtf8(Some(text)) | Utf8View(Some(text)) => {
                 self.text(slot, text.as_bytes());

@@ -22,6 +22,18 @@ DEVICE i32 known_day(i64 day, bool& fault) {
   return is_known ? day : 0;
 }
 
+DEVICE i64 as_time(i128 time, bool& fault) {
+  fault |= time != i64(time);
+  return time;
+}
+
+// The start of the `stride` that holds `time`, of those that begin at `origin`.
+DEVICE i64 start_of_bin(i128 time, i64 stride, i64 origin, bool& fault) {
+  i64 distance = as_time(i128(as_time(time, fault)) - origin, fault);
+  return as_time(i128(origin) + as_time(i128(distance) - floor_mod(distance, stride), fault),
+                 fault);
+}
+
 // Months count from January of the year 0, and a month's days from 0.
 struct Date {
   i32 month, day;
@@ -47,6 +59,9 @@ DEVICE i32 start_of_period(i32 day, i32 months) {
 }
 
 DEVICE i32 days_since_monday(i32 day) { return floor_mod(day + 3, 7); }
+
+// A week belongs to the year that has this day.
+DEVICE i32 thursday_of_week(i32 day) { return day - days_since_monday(day) + 3; }
 
 // A day that the new month lacks becomes its last.
 DEVICE i32 shift_day(i32 day, i64 months, i64 days, bool& fault) {

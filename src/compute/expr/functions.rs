@@ -2,19 +2,23 @@
 //! may register another under the same name.
 
 use arrow::datatypes::DataType;
-use datafusion::common::{Result, not_impl_err};
+use datafusion::common::{Result, ScalarValue, not_impl_err};
+use datafusion::functions::core::greatest::GreatestFunc;
+use datafusion::functions::core::least::LeastFunc;
 use datafusion::functions::core::nullif::NullIfFunc;
+use datafusion::functions::datetime::date_bin::DateBinFunc;
 use datafusion::functions::datetime::date_part::DatePartFunc;
 use datafusion::functions::datetime::date_trunc::DateTruncFunc;
-use datafusion::functions::math::abs::AbsFunc;
-use datafusion::functions::math::ceil::CeilFunc;
-use datafusion::functions::math::floor::FloorFunc;
-use datafusion::functions::math::sqrt;
+use datafusion::functions::datetime::from_unixtime::FromUnixtimeFunc;
+use datafusion::functions::datetime::to_timestamp::{
+    ToTimestampMicrosFunc, ToTimestampMillisFunc, ToTimestampNanosFunc, ToTimestampSecondsFunc,
+};
 use datafusion::functions::string::contains::ContainsFunc;
 use datafusion::functions::string::ends_with::EndsWithFunc;
 use datafusion::functions::string::octet_length::OctetLengthFunc;
 use datafusion::functions::string::starts_with::StartsWithFunc;
 use datafusion::functions::unicode::character_length::CharacterLengthFunc;
+use datafusion::functions::unicode::strpos::StrposFunc;
 use datafusion::functions::unicode::substr::SubstrFunc;
 use datafusion::logical_expr::ScalarUDFImpl;
 use datafusion::physical_expr::ScalarFunctionExpr;
@@ -23,11 +27,19 @@ use itertools::Itertools;
 
 use super::writer::{Expr, Value, Writer};
 
-fn literal_text(expr: &Expr) -> Option<&str> {
-    expr.downcast_ref::<Literal>()?.value().try_as_str()?
+/// The value of a literal, outside any dictionary.
+pub(super) fn literal(expr: &Expr) -> Option<&ScalarValue> {
+    Some(match expr.downcast_ref::<Literal>()?.value() {
+        ScalarValue::Dictionary(_, value) => value,
+        value => value,
+    })
 }
 
-fn is<F: ScalarUDFImpl>(call: &ScalarFunctionExpr) -> bool {
+pub(super) fn literal_text(expr: &Expr) -> Option<&str> {
+    literal(expr)?.try_as_str()?
+}
+
+pub(super) fn is<F: ScalarUDFImpl>(call: &ScalarFunctionExpr) -> bool {
     call.fun().inner().is::<F>()
 }
 
@@ -55,9 +67,15 @@ impl Writer<'_> {
         {
             let (part, time) = (part.to_lowercase(), self.value(time)?);
             return match is::<DatePartFunc>(call) {
-                true => self.date_part(&part, &time),
+                true => self.date_part(&part, &time, call.return_type()),
                 false => self.date_trunc(&part, &time),
             };
+        }
+        if let [stride, time, origin @ ..] = call.args()
+            && is::<DateBinFunc>(call)
+        {
+            let time = self.value(time)?;
+            return self.date_bin(literal(stride), &time, origin.first().map(literal));
         }
         let arguments: Vec<_> = call.args().iter().map(|a| self.value(a)).try_collect()?;
         if let [value, other] = &arguments[..]
@@ -66,7 +84,19 @@ impl Writer<'_> {
             let same = self.same_bits(value, other)?;
             return Ok(value.clone().only_if(&format!("!{}", same.is(true))));
         }
-        let code = of_text(call, &arguments).or_else(|| of_number(call, &arguments));
+        let code = match &arguments[..] {
+            [] => None,
+            all if (is::<GreatestFunc>(call) || is::<LeastFunc>(call))
+                && all.iter().map(|value| &value.data_type).all_equal() =>
+            {
+                return self.extreme(all, is::<LeastFunc>(call));
+            }
+            [count] if count.data_type.is_integer() && counts_from_epoch(call) => {
+                return self.cast(count.clone(), call.return_type(), false);
+            }
+            [text, rest @ ..] if text.data_type.is_string() => of_text(call, text, rest),
+            [number, ..] => self.of_number(call, number)?,
+        };
         match code {
             Some(code) => self.apply(call.return_type(), &arguments.iter().collect_vec(), code),
             None => {
@@ -77,17 +107,24 @@ impl Writer<'_> {
     }
 }
 
-fn of_text(call: &ScalarFunctionExpr, arguments: &[Value]) -> Option<String> {
-    let (text, rest) = arguments.split_first()?;
+fn counts_from_epoch(call: &ScalarFunctionExpr) -> bool {
+    is::<FromUnixtimeFunc>(call)
+        || is::<ToTimestampSecondsFunc>(call)
+        || is::<ToTimestampMillisFunc>(call)
+        || is::<ToTimestampMicrosFunc>(call)
+        || is::<ToTimestampNanosFunc>(call)
+}
+
+fn of_text(call: &ScalarFunctionExpr, text: &Value, rest: &[Value]) -> Option<String> {
     let are_integers = rest.iter().all(|value| value.data_type == DataType::Int64);
     let are_text = rest.iter().all(|value| value.data_type.is_string());
     Some(match rest {
-        _ if !text.data_type.is_string() => return None,
         [] if is::<CharacterLengthFunc>(call) => format!("count_characters({text})"),
         [] if is::<OctetLengthFunc>(call) => format!("{text}.size"),
         [part] if are_text && is::<StartsWithFunc>(call) => format!("starts_with({text}, {part})"),
         [part] if are_text && is::<EndsWithFunc>(call) => format!("ends_with({text}, {part})"),
         [part] if are_text && is::<ContainsFunc>(call) => format!("contains({text}, {part})"),
+        [part] if are_text && is::<StrposFunc>(call) => format!("position_of({text}, {part})"),
         [start] if are_integers && is::<SubstrFunc>(call) => {
             format!("suffix({text}, {start}, fault)")
         }
@@ -95,31 +132,5 @@ fn of_text(call: &ScalarFunctionExpr, arguments: &[Value]) -> Option<String> {
             format!("substring({text}, {start}, {count}, fault)")
         }
         _ => return None,
-    })
-}
-
-/// Only functions with one right result are here. The device's `exp`, `ln` or `sin` may differ
-/// from the host's in the last digit.
-fn of_number(call: &ScalarFunctionExpr, arguments: &[Value]) -> Option<String> {
-    let [number] = arguments else { return None };
-    let data_type = &number.data_type;
-    let is_float = data_type.is_floating();
-    // In doubles, each of these also rounds a float correctly.
-    let of_float = |function: &str| {
-        let result = format!("decltype({number} + 0)({function}(f64({number})))");
-        format!("with_host_nan({result}, {number}, {number})")
-    };
-    Some(match () {
-        () if data_type != call.return_type() || !data_type.is_numeric() => return None,
-        () if is::<AbsFunc>(call) && is_float => format!("absolute({number})"),
-        () if is::<AbsFunc>(call) => {
-            format!("unless(is_least({number}), absolute({number}), fault)")
-        }
-        () if is::<FloorFunc>(call) && is_float => of_float("floor"),
-        () if is::<CeilFunc>(call) && is_float => of_float("ceil"),
-        () if *call.fun() == *sqrt() && is_float => {
-            format!("unless({number} < 0, {}, fault)", of_float("sqrt"))
-        }
-        () => return None,
     })
 }

@@ -8,7 +8,9 @@ mod cast;
 mod constants;
 mod dates;
 mod functions;
+mod math;
 mod operators;
+mod place;
 mod writer;
 
 use std::sync::{Arc, OnceLock};
@@ -16,7 +18,7 @@ use std::sync::{Arc, OnceLock};
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Schema};
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::common::{Result, ScalarValue, assert_eq_or_internal_err};
+use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{Column, binary, case, lit};
@@ -24,10 +26,12 @@ use datafusion::physical_plan::metrics::Count;
 use itertools::{Itertools, izip};
 
 use self::constants::Constants;
+pub(crate) use self::place::Place;
 use self::writer::Writer;
 use super::FLOATS;
 use super::column::{self, bitmap_bytes, row_count};
 use super::concat::concat;
+use super::dictionary::flatten;
 use super::values::{self, Kind, Values, flat_array, per_row, slot_bytes, text_windows};
 use crate::array::{DeviceArray, DeviceBatch, Layout};
 use crate::device::{Arena, Header, Module, Ptr, Report, Stream, shared, source};
@@ -73,18 +77,24 @@ const HOST_ROWS: usize = 8192;
 
 /// Expressions over one schema, ready to be evaluated together.
 pub struct Program {
-    exprs: Vec<Arc<dyn PhysicalExpr>>,
+    results: Vec<Origin>,
     types: Vec<DataType>,
-    /// For those that are not plain columns, if there are any.
+    /// For those that have to be computed, if there are any.
     kernel: Option<Generated>,
+}
+
+enum Origin {
+    Stored(Place),
+    /// The kernel's output of this number.
+    Computed(usize),
 }
 
 struct Generated {
     exprs: Vec<Arc<dyn PhysicalExpr>>,
     /// Each result's type, and whether it can be null.
     outputs: Vec<(DataType, bool)>,
-    /// The columns that are read.
-    inputs: Vec<usize>,
+    /// The arrays that are read.
+    inputs: Vec<Place>,
     constants: Constants,
     can_fault: bool,
     text: String,
@@ -94,14 +104,18 @@ struct Generated {
 impl Program {
     /// Fails with `NotImplemented` if the device cannot evaluate one of `exprs`.
     pub fn try_new(exprs: Vec<Arc<dyn PhysicalExpr>>, schema: &Schema) -> Result<Self> {
-        let computed = exprs.iter().filter(|expr| !expr.is::<Column>());
-        let computed = computed.cloned().unique().collect_vec();
+        let types = exprs.iter().map(|e| e.data_type(schema)).try_collect()?;
+        let mut computed = Vec::new();
+        let origin = |expr: Arc<dyn PhysicalExpr>| match Place::of(expr.as_ref(), schema) {
+            Some(place) => Origin::Stored(place),
+            None => Origin::Computed(index_in(&mut computed, expr)),
+        };
         Ok(Self {
+            results: exprs.into_iter().map(origin).collect(),
             kernel: (!computed.is_empty())
                 .then(|| Writer::kernel(computed, schema))
                 .transpose()?,
-            types: exprs.iter().map(|e| e.data_type(schema)).try_collect()?,
-            exprs,
+            types,
         })
     }
 
@@ -129,25 +143,20 @@ impl Program {
     ) -> Result<Vec<DeviceArray>> {
         let mut computed = Vec::new();
         if let Some(kernel) = &self.kernel {
-            let read = batch.project(&kernel.inputs)?;
             let fault;
-            (computed, fault) = kernel.launch(stream, &read)?;
+            (computed, fault) = kernel.launch(stream, batch)?;
             if let Some(Report { item: row, .. }) = fault {
                 // The row alone first: on a whole batch, the host also evaluates unused values.
-                kernel.on_host(stream, &read.slice(row as usize, 1))?;
+                kernel.on_host(stream, &batch.slice(row as usize, 1))?;
                 on_host.add(1);
-                computed = kernel.on_host(stream, &read)?;
+                computed = kernel.on_host(stream, batch)?;
             }
         }
-        let computed_exprs = self.kernel.iter().flat_map(|kernel| &kernel.exprs);
-        let column = |expr: &Arc<dyn PhysicalExpr>| match expr.downcast_ref::<Column>() {
-            Some(column) => batch.columns().get(column.index()),
-            None => (izip!(computed_exprs.clone(), &computed))
-                .find_map(|(known, array)| (known == expr).then_some(array)),
+        let column = |origin: &Origin| match origin {
+            Origin::Stored(place) => flatten(stream, place.within(batch)?),
+            Origin::Computed(index) => flatten(stream, &computed[*index]),
         };
-        let columns = self.exprs.iter().filter_map(column).cloned().collect_vec();
-        assert_eq_or_internal_err!(columns.len(), self.exprs.len());
-        Ok(columns)
+        self.results.iter().map(column).collect()
     }
 }
 
@@ -159,15 +168,16 @@ impl Generated {
     fn launch(
         &self,
         stream: &Stream,
-        read: &DeviceBatch,
+        batch: &DeviceBatch,
     ) -> Result<(Vec<DeviceArray>, Option<Report>)> {
-        let rows = read.num_rows();
+        let rows = batch.num_rows();
         // The error word goes along with the constants, as their first.
         let constants = self.constants.upload(stream)?;
         let fault = constants.slice(0..size_of::<u64>());
         let mut text_buffers = vec![constants.clone()];
         let mut inputs = Vec::new();
-        for column in read.columns() {
+        for place in &self.inputs {
+            let column = &flatten(stream, place.within(batch)?)?;
             inputs.push(Input {
                 values: Values::of(stream, column)?,
                 first_buffer: text_buffers.len() as u32,
@@ -211,14 +221,17 @@ impl Generated {
         Ok((arrays, fault))
     }
 
-    fn on_host(&self, stream: &Stream, read: &DeviceBatch) -> Result<Vec<DeviceArray>> {
-        let exprs = self
-            .exprs
+    fn on_host(&self, stream: &Stream, batch: &DeviceBatch) -> Result<Vec<DeviceArray>> {
+        let read = self
+            .inputs
             .iter()
-            .map(|expr| over_columns(expr, &self.inputs));
+            .map(|place| place.column)
+            .unique()
+            .collect_vec();
+        let exprs = self.exprs.iter().map(|expr| over_columns(expr, &read));
         let exprs: Vec<_> = exprs.try_collect()?;
         let mut results = Vec::new();
-        for rows in read.download_on(stream, HOST_ROWS)? {
+        for rows in batch.project(&read)?.download_on(stream, HOST_ROWS)? {
             let evaluate = |expr: &Arc<dyn PhysicalExpr>| -> Result<(&str, ArrayRef, bool)> {
                 Ok(("", expr.evaluate(&rows)?.into_array(rows.num_rows())?, true))
             };
@@ -233,10 +246,7 @@ impl Generated {
 }
 
 /// `expr` over only the `columns` of its input, among which are all that it reads.
-pub(crate) fn over_columns(
-    expr: &Arc<dyn PhysicalExpr>,
-    columns: &[usize],
-) -> Result<Arc<dyn PhysicalExpr>> {
+fn over_columns(expr: &Arc<dyn PhysicalExpr>, columns: &[usize]) -> Result<Arc<dyn PhysicalExpr>> {
     let moved = Arc::clone(expr).transform_up(|expr| {
         let moved = expr.downcast_ref::<Column>().and_then(|column| {
             let index = columns.iter().position(|kept| *kept == column.index())?;
@@ -248,6 +258,15 @@ pub(crate) fn over_columns(
         })
     });
     moved.data()
+}
+
+/// Where `item` is in `list`, at whose end it is put if it is new.
+pub(crate) fn index_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    let known = list.iter().position(|known| *known == item);
+    known.unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
 }
 
 /// `key` as grouping and joining take it, with -0.0 made 0.0.

@@ -22,6 +22,20 @@ DEVICE bool equal(f32 left, f32 right) { return rank(left) == rank(right); }
 DEVICE bool less(f64 left, f64 right) { return rank(left) < rank(right); }
 DEVICE bool less(f32 left, f32 right) { return rank(left) < rank(right); }
 
+// Total order, in which the zeros differ.
+template <class T>
+DEVICE bool precedes(T left, T right) {
+  return less(left, right);
+}
+
+DEVICE bool precedes(f64 left, f64 right) {
+  return total_order(bit_cast<i64>(left), 8) < total_order(bit_cast<i64>(right), 8);
+}
+
+DEVICE bool precedes(f32 left, f32 right) {
+  return total_order(bit_cast<i32>(left), 4) < total_order(bit_cast<i32>(right), 4);
+}
+
 // A NaN's sign decides where it sorts, and the device's instructions do not keep it.
 DEVICE f64 widen(f32 value) {
   u64 bits = bit_cast<u32>(value);
@@ -51,6 +65,12 @@ DEVICE f64 negated(f64 value) { return bit_cast<f64>(bit_cast<u64>(value) ^ SIGN
 DEVICE f32 negated(f32 value) { return bit_cast<f32>(bit_cast<u32>(value) ^ 1u << 31); }
 DEVICE f64 absolute(f64 value) { return bit_cast<f64>(bit_cast<u64>(value) << 1 >> 1); }
 DEVICE f32 absolute(f32 value) { return bit_cast<f32>(bit_cast<u32>(value) << 1 >> 1); }
+
+DEVICE f64 signum(f64 value) {
+  return value != value ? bit_cast<f64>(QUIET_NAN_BITS) : (value > 0) - (value < 0);
+}
+
+DEVICE f32 signum(f32 value) { return narrow(signum(f64(value))); }
 
 template <class T>
 DEVICE T negated(T value) {

@@ -102,7 +102,7 @@ fn unsupported(op: Operator, left: &Value, right: &Value) -> Result<Value> {
 }
 
 fn arithmetic(op: Operator, left: &Value, right: &Value, to: &DataType) -> Result<Option<String>> {
-    use DataType::{Date32, Decimal128, Int64};
+    use DataType::{Date32, Decimal128, Duration, Int64, Timestamp};
     use Operator::*;
     let is_uniform = left.data_type == *to && right.data_type == *to;
     Ok(Some(match (&left.data_type, op, &right.data_type, to) {
@@ -120,6 +120,15 @@ fn arithmetic(op: Operator, left: &Value, right: &Value, to: &DataType) -> Resul
         (_, BitwiseXor, ..) if is_uniform && to.is_integer() => format!("{left} ^ {right}"),
         (_, Plus | Minus | Multiply | Divide, ..) if is_uniform && to.is_floating() => {
             format!("with_host_nan({left} {op} {right}, {left}, {right})")
+        }
+        (_, Modulo, ..) if is_uniform && to.is_floating() => {
+            let rest = format!("{}(fmod(f64({left}), f64({right})))", c_type(to)?);
+            format!("with_host_nan({rest}, {left}, {right})")
+        }
+        (Timestamp(ours, _), Minus, Timestamp(theirs, _), Duration(unit))
+            if ours == unit && theirs == unit =>
+        {
+            format!("as_time(i128({left}) - {right}, fault)")
         }
         (Date32, Minus, Date32, Int64) => format!("i64({left}) - {right}"),
         (Decimal128(_, ours), _, Decimal128(_, theirs), Decimal128(_, scale)) => {

@@ -52,12 +52,22 @@ DEVICE bool ends_with(Text text, Text part) {
   return part.size <= text.size && has_at(text, text.size - part.size, part);
 }
 
-DEVICE bool contains(Text text, Text part) {
+// The byte at which `part` first starts, or -1.
+DEVICE i64 find_text(Text text, Text part) {
   for (u32 at = 0; at + part.size <= text.size; at++) {
-    if (has_at(text, at, part)) return true;
+    if (has_at(text, at, part)) return at;
   }
-  return false;
+  return -1;
 }
+
+DEVICE bool contains(Text text, Text part) { return find_text(text, part) >= 0; }
+
+DEVICE u32 position_of(Text text, Text part) {
+  i64 at = find_text(text, part);
+  return at < 0 ? 0 : count_characters(between(text, 0, at)) + 1;
+}
+
+DEVICE bool precedes(Text left, Text right) { return less(left, right); }
 
 // After a mismatch it is enough to let the latest `%` take one more character.
 template <bool folds_case>

@@ -10,16 +10,17 @@ use arrow::datatypes::{DataType, Schema};
 use datafusion::common::{Result, ScalarValue, not_impl_err};
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{
-    BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, LikeExpr,
-    Literal, NegativeExpr, NotExpr, TryCastExpr,
+    BinaryExpr, CaseExpr, CastExpr, InListExpr, IsNotNullExpr, IsNullExpr, LikeExpr, Literal,
+    NegativeExpr, NotExpr, TryCastExpr,
 };
 use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use itertools::Itertools;
 
-use super::Generated;
 use super::constants::{Constant, Constants};
-use crate::array::fixed_width;
+use super::functions::literal;
+use super::{Generated, Place, index_in};
+use crate::array::{fixed_width, plain_type};
 use crate::compute::HOST_NAN;
 use crate::compute::values::Kind;
 
@@ -32,7 +33,7 @@ const ALWAYS: &str = "true";
 
 pub(super) type Expr = Arc<dyn PhysicalExpr>;
 
-/// An expression's result, as source that is cheap to repeat.
+/// An expression's result, as source that is cheap to repeat. A dictionary's has its values' type.
 #[derive(Clone)]
 pub(super) struct Value {
     pub(super) code: String,
@@ -43,7 +44,7 @@ pub(super) struct Value {
 pub(super) struct Writer<'a> {
     schema: &'a Schema,
     body: String,
-    inputs: Vec<usize>,
+    inputs: Vec<Place>,
     constants: Constants,
     variables: usize,
     nodes: usize,
@@ -70,7 +71,7 @@ impl Value {
         Ok(Self {
             code: format!("{}{{}}", c_type(data_type)?),
             is_valid: "false".into(),
-            data_type: data_type.clone(),
+            data_type: plain_type(data_type).clone(),
         })
     }
 
@@ -92,6 +93,21 @@ impl Value {
     pub(super) fn only_if(self, condition: &str) -> Self {
         let is_valid = format!("({} && {condition})", self.is_valid);
         Self { is_valid, ..self }
+    }
+
+    /// A float's bits as an integer, and any other value as it is.
+    fn as_bits(&self) -> Self {
+        let (code, data_type) = match self.data_type {
+            DataType::Float32 => (format!("bit_cast<u32>({self})"), DataType::UInt32),
+            DataType::Float64 => (format!("bit_cast<u64>({self})"), DataType::UInt64),
+            _ => return self.clone(),
+        };
+        let is_valid = self.is_valid.clone();
+        Self {
+            code,
+            is_valid,
+            data_type,
+        }
     }
 
     fn is_nullable(&self) -> bool {
@@ -128,7 +144,7 @@ impl<'a> Writer<'a> {
                 value.is_valid
             ));
             stores += &format!("output(job, {index}, row, out{index}, has{index});\n");
-            outputs.push((value.data_type.clone(), value.is_nullable()));
+            outputs.push((expr.data_type(schema)?, value.is_nullable()));
         }
         let body = writer.body;
         Ok(Generated {
@@ -157,15 +173,15 @@ impl<'a> Writer<'a> {
         }
         let value = self.node(expr)?;
         self.depth -= 1;
-        if value.data_type != expr.data_type(self.schema)? {
+        if value.data_type != *plain_type(&expr.data_type(self.schema)?) {
             return not_impl_err!("the types in {expr} are not supported");
         }
         Ok(value)
     }
 
     fn node(&mut self, expr: &Expr) -> Result<Value> {
-        if let Some(column) = expr.downcast_ref::<Column>() {
-            self.column(column.index())
+        if let Some(place) = Place::of(expr.as_ref(), self.schema) {
+            self.input(place, expr)
         } else if let Some(literal) = expr.downcast_ref::<Literal>() {
             self.literal(literal.value())
         } else if expr.is::<ScalarSubqueryExpr>() {
@@ -222,7 +238,7 @@ impl<'a> Writer<'a> {
         Ok(Value {
             code,
             is_valid: flag,
-            data_type: data_type.clone(),
+            data_type: plain_type(data_type).clone(),
         })
     }
 
@@ -261,15 +277,15 @@ impl<'a> Writer<'a> {
         Ok(result)
     }
 
-    fn column(&mut self, index: usize) -> Result<Value> {
-        let field = self.schema.field(index);
-        Kind::of(field.data_type())?;
-        let known = self.inputs.iter().position(|input| *input == index);
-        let input = known.unwrap_or(self.inputs.len());
-        self.inputs.extend(known.is_none().then_some(index));
-        let is_valid = (field.is_nullable()).then(|| format!("has_input(job, {input}, row)"));
-        let code = format!("input<{}>(job, {input}, row)", c_type(field.data_type())?);
-        self.guarded(field.data_type(), is_valid, &code)
+    fn input(&mut self, place: Place, expr: &Expr) -> Result<Value> {
+        let data_type = expr.data_type(self.schema)?;
+        Kind::of(&data_type)?;
+        let input = index_in(&mut self.inputs, place);
+        // A dictionary's values may be null, whatever its column declares.
+        let is_nullable = expr.nullable(self.schema)? || *plain_type(&data_type) != data_type;
+        let is_valid = is_nullable.then(|| format!("has_input(job, {input}, row)"));
+        let code = format!("input<{}>(job, {input}, row)", c_type(&data_type)?);
+        self.guarded(&data_type, is_valid, &code)
     }
 
     fn constant(&mut self, data_type: &DataType, constant: Constant) -> Result<Value> {
@@ -277,7 +293,7 @@ impl<'a> Writer<'a> {
         Ok(Value {
             code: format!("constant<{c_type}>(job, {})", self.constants.add(constant)),
             is_valid: ALWAYS.into(),
-            data_type: data_type.clone(),
+            data_type: plain_type(data_type).clone(),
         })
     }
 
@@ -326,6 +342,25 @@ impl<'a> Writer<'a> {
         Ok(result)
     }
 
+    /// The greatest or the least of those `values` that are not null.
+    pub(super) fn extreme(&mut self, values: &[Value], is_least: bool) -> Result<Value> {
+        let best = self.variable(&values[0].data_type, "false")?;
+        for value in values {
+            let (low, high) = if is_least {
+                (value, &best)
+            } else {
+                (&best, value)
+            };
+            let (has_value, has_best) = (&value.is_valid, &best.is_valid);
+            self.line(format!(
+                "if ({has_value} && (!{has_best} || precedes({low}, {high}))) {{"
+            ));
+            self.assign(&best, value);
+            self.line("}");
+        }
+        Ok(best)
+    }
+
     fn case(&mut self, case: &CaseExpr, data_type: &DataType) -> Result<Value> {
         let subject = case.expr().map(|expr| self.value(expr)).transpose()?;
         let mut result = self.variable(data_type, "false")?;
@@ -357,27 +392,29 @@ impl<'a> Writer<'a> {
         Ok(result)
     }
 
-    /// Equality outside `=`, which for floats tells the zeros apart in some forms and not in others.
+    /// Equality outside `=`, to which the two zeros of floats differ.
     pub(super) fn same_bits(&mut self, left: &Value, right: &Value) -> Result<Value> {
-        refuse_floats(left)?;
-        self.compare(Operator::Eq, left, right)
+        self.compare(Operator::Eq, &left.as_bits(), &right.as_bits())
     }
 
     fn in_list(&mut self, list: &InListExpr) -> Result<Value> {
         let value = self.value(list.expr())?;
-        refuse_floats(&value)?;
         let (mut members, mut others) = (Vec::new(), Vec::new());
         for item in list.list() {
-            match item.downcast_ref::<Literal>().map(Literal::value) {
+            match literal(item) {
                 Some(member) if !member.is_null() && member.data_type() == value.data_type => {
-                    members.push(member.clone());
+                    members.push(match member {
+                        ScalarValue::Float32(Some(float)) => float.to_bits().into(),
+                        ScalarValue::Float64(Some(float)) => float.to_bits().into(),
+                        other => other.clone(),
+                    });
                 }
                 _ => others.push(item),
             }
         }
         members.sort_by(|left, right| left.partial_cmp(right).unwrap_or(Ordering::Equal));
         let set = self.constants.add(Constant::Set(members));
-        let code = format!("is_in(job, {set}, {value})");
+        let code = format!("is_in(job, {set}, {})", value.as_bits());
         let mut found = self.apply(&DataType::Boolean, &[&value], code)?;
         for item in others {
             found = self.connect(&found, true, |this| {
@@ -389,12 +426,5 @@ impl<'a> Writer<'a> {
             true => self.not(&found),
             false => Ok(found),
         }
-    }
-}
-
-fn refuse_floats(value: &Value) -> Result<()> {
-    match value.data_type.is_floating() {
-        true => not_impl_err!("IN, NULLIF and CASE with a subject are not supported on floats"),
-        false => Ok(()),
     }
 }

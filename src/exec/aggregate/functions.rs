@@ -18,6 +18,7 @@ use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::{BinaryExpr, CastExpr, Column, Literal, case, lit};
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 
+use crate::compute::expr::index_in;
 use crate::compute::reduce::{Finisher, Reducer};
 use crate::compute::values::Kind;
 
@@ -175,31 +176,24 @@ impl<'a> Reductions<'a> {
 
     fn reduction(&mut self, reducer: Reducer, argument: &Argument) -> Result<usize> {
         let expr = Arc::clone(&argument.expr);
-        let cannot_fail = expr.is::<Column>() || expr.is::<Literal>();
+        // A dictionary's values may be null, whatever its column declares.
+        let is_plain = (expr.is::<Column>() || expr.is::<Literal>())
+            && !matches!(argument.data_type, DataType::Dictionary(..));
         let source = if argument.is_distinct {
-            Source::Distinct(place_in(&mut self.distinct, expr))
-        } else if reducer == Reducer::Count && cannot_fail && !expr.nullable(self.input)? {
+            Source::Distinct(index_in(&mut self.distinct, expr))
+        } else if reducer == Reducer::Count && is_plain && !expr.nullable(self.input)? {
             Source::Rows
         } else {
-            Source::All(place_in(&mut self.arguments, expr))
+            Source::All(index_in(&mut self.arguments, expr))
         };
-        Ok(place_in(&mut self.all, (reducer, source)))
+        Ok(index_in(&mut self.all, (reducer, source)))
     }
 
     fn column(&mut self, outcome: Outcome, of: DataType, is_nullable: bool) -> Expr {
-        let index = self.keys + place_in(&mut self.outcomes, outcome);
+        let index = self.keys + index_in(&mut self.outcomes, outcome);
         if index == self.fields.len() {
             self.fields.push(Field::new("", of, is_nullable));
         }
         Arc::new(Column::new("", index))
     }
-}
-
-/// Where `item` is in `list`, at whose end it is put if it is new.
-fn place_in<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
-    let known = list.iter().position(|known| *known == item);
-    known.unwrap_or_else(|| {
-        list.push(item);
-        list.len() - 1
-    })
 }

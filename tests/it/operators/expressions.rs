@@ -13,7 +13,7 @@ use super::{Both, Tables, total};
 use crate::sql::support::{answer, assert_mentions, run, stock};
 
 /// Between them, these use all that a generated kernel can call.
-const FAMILIES: [&str; 7] = [
+const FAMILIES: [&str; 10] = [
     "n + k; big + big; big * n; tiny * tiny; tiny - tiny; uns - uns * uns; n / nullif(k, 0); \
      n % nullif(k, 0); uns / 7; uns % 10; -n; abs(n); abs(uns); big & n; big | n; big ^ n; dt - date '2000-01-01'",
     "edge + x; edge * single; edge / edge > 0; edge - edge < 0; single * single >= 0; single / single; \
@@ -41,9 +41,32 @@ const FAMILIES: [&str; 7] = [
      date_trunc('year', ts); date_trunc('quarter', ts); date_trunc('month', ts); date_trunc('week', ts); \
      date_trunc('day', ts); date_trunc('hour', ts); date_trunc('second', ts); dt + interval '1 month'; \
      dt - interval '13 months 3 days'; ts + interval '1 year 36 hours'; ts - interval '1 month 1 second'; dt < ts",
+    "round(x / 7); round(edge, 2) > 0; round(x / 7, 3); round(x, -1); round(single / 3::real, 2); round(d); round(wide, 4); \
+     round(d, 5); round(n); trunc(edge); trunc(x / 7, 2); trunc(single * 77::real, -1); trunc(wide, 3); trunc(d); \
+     signum(edge); signum(single) > 0; isnan(edge); isnan(n); iszero(single); x % edge; (edge % x) < 0; (single % single) < 0; \
+     edge in (0.0, 1.0, 2.5, 'NaN'::double); single not in (-0.0::real, 1::real, 3::real, 4::real); edge in (x, single, 0.0, 7.0); \
+     nullif(edge, 0.0); nullif(single, -single); case edge when 0.0 then 1 when 2.5 then 2 end; case edge when x - x then 1 end",
+    "greatest(n, k); least(n, k, 3, null); greatest(edge, x - x); least(single, -single) < 0; greatest(s, phrase); least(d, wide); \
+     strpos(phrase, s); strpos(phrase, 'é'); extract(second from ts); extract(millisecond from ts); extract(microsecond from ts); \
+     extract(nanosecond from ts); extract(second from dt); extract(week from dt); extract(isoyear from dt); extract(isodow from ts); \
+     extract(epoch from ts); extract(epoch from dt); date_bin(interval '15 minutes', ts); ts - date_trunc('day', ts); \
+     date_bin(interval '3 days', ts, timestamp '2001-02-03 04:05:06.0000007'); to_timestamp_seconds(n); to_timestamp_millis(k); \
+     from_unixtime(n * 1000000)",
+    "extract(hour from EAST); extract(day from WEST); extract(year from UTC); extract(epoch from EAST); date_trunc('day', EAST); \
+     date_trunc('hour', EAST); date_trunc('month', WEST); date_trunc('week', UTC); date_trunc('minute', WEST); \
+     EAST + interval '1 month 2 hours'; WEST - interval '1 year 3 days'; cast(EAST as date); cast(WEST as timestamp); \
+     arrow_cast(dt, 'Timestamp(s, \"-03:00\")'); arrow_cast(EAST, 'Timestamp(ms, \"Europe/Oslo\")'); EAST < UTC; \
+     date_bin(interval '1 day', EAST)",
 ];
 
 fn select(family: &str, table: &str) -> String {
+    let mut family = family.to_owned();
+    for (name, zone) in [("EAST", "+05:45"), ("WEST", "-11:00"), ("UTC", "UTC")] {
+        family = family.replace(
+            name,
+            &format!("arrow_cast(ts, 'Timestamp(µs, \"{zone}\")')"),
+        );
+    }
     let exprs = family.split(';').enumerate();
     let mut exprs = exprs.map(|(index, expr)| format!("({expr}) as e{index}"));
     format!("select id, {} from {table}", exprs.join(", "))
@@ -87,6 +110,15 @@ async fn errors_are_datafusions_own() {
         (
             "cast(big as decimal(38, 0)) * big * big",
             "big = 9223372036854775807",
+        ),
+        ("cast(edge as int)", "edge > 1e299 and edge < 1e301"),
+        (
+            "cast(wide as decimal(8, 2))",
+            "wide = (select max(wide) from t)",
+        ),
+        (
+            "to_timestamp_nanos(big) - to_timestamp_nanos(id - id + 1)",
+            "big < -9223372036854775807",
         ),
         ("substr(s, 1, k)", "k = -2"),
     ] {

@@ -2,6 +2,7 @@
 
 mod aggregates;
 mod auto;
+mod columns;
 mod expressions;
 mod joins;
 mod plans;

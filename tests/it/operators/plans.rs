@@ -22,6 +22,14 @@ async fn explain_says_why_a_node_is_on_the_host() {
             "FilterExec: the function upper(Utf8View)",
         ),
         (
+            "select id from t where exp(x) > 2",
+            "FilterExec: the function exp(Float64)",
+        ),
+        (
+            "select id from t where extract(hour from ts at time zone 'Europe/Oslo') = 2",
+            "the time zone Europe/Oslo has no fixed offset",
+        ),
+        (
             "select k, median(n) from t group by k",
             "AggregateExec: the aggregate median(",
         ),

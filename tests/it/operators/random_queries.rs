@@ -17,10 +17,11 @@ enum Type {
     Text,
     Boolean,
     Date,
+    Zoned,
 }
 use Type::*;
 
-const TYPES: [Type; 6] = [Integer, Float, Decimal, Text, Boolean, Date];
+const TYPES: [Type; 7] = [Integer, Float, Decimal, Text, Boolean, Date, Zoned];
 
 /// The columns and literals of a type, and its other forms. A letter after `$` stands for an
 /// operand of that type.
@@ -29,28 +30,37 @@ fn grammar(of: Type) -> (&'static str, &'static str, &'static str) {
         Integer => (
             "k;n;id;tiny",
             "0;1;-2;40",
-            "$i + $i;$i * $i;$i / nullif($i, 0);$i % 5;length($t);extract(month from $d);try_cast($m as int)",
+            "$i + $i;$i * $i;$i / nullif($i, 0);$i % 5;length($t);extract(month from $d);try_cast($m as int);strpos($t, $t);extract(week from $d);extract(hour from $z);extract(millisecond from $z)",
         ),
         Float => (
             "x",
             "0.5;-8.0",
-            "$f + $f;$f * 2.0;cast($i as double);floor($f) + 0.5",
+            "$f + $f;$f * 2.0;cast($i as double);floor($f) + 0.5;round($f) + 0.5;trunc($f * 0.25) + 0.5;signum($f);abs($f) % 2.5;nullif($f, $f)",
         ),
         Decimal => (
             "d",
             "1.25::decimal(5, 2)",
-            "$m + $m;$m - cast($i as decimal(20, 0));$m * 0.5::decimal(2, 1);abs($m)",
+            "$m + $m;$m - cast($i as decimal(20, 0));$m * 0.5::decimal(2, 1);abs($m);round($m, 1);trunc($m)",
         ),
         Text => (
-            "s;phrase",
+            "s;phrase;label",
             "'a';'thirteen byte';''",
             "substr($t, $i);substr($t, 2, 14);nullif($t, $t)",
         ),
-        Date => ("dt", "date '2001-02-03'", "$d + interval '1 month'"),
+        Date => (
+            "dt",
+            "date '2001-02-03'",
+            "$d + interval '1 month';cast($z as date)",
+        ),
+        Zoned => (
+            "zoned",
+            "",
+            "$z - interval '1 month 5 hours';date_trunc('day', $z);date_bin(interval '7 hours', $z)",
+        ),
         Boolean => (
             "b",
             "",
-            "$i < $i;$i = $i;$f >= $f;$m > $m;$t <= $t;$t <> $t;$d > $d;$b and $b;$b or $b;not $b;$i is null;$t like '%a%';$i in (0, 1, 2, 3, 5);$i is distinct from $i",
+            "$i < $i;$i = $i;$f >= $f;$m > $m;$t <= $t;$t <> $t;$d > $d;$b and $b;$b or $b;not $b;$i is null;$t like '%a%';$i in (0, 1, 2, 3, 5);$i is distinct from $i;$f in (0.5, 1.0, -8.0, 2.25);$z < $z",
         ),
     }
 }
@@ -77,15 +87,17 @@ impl Generator {
                 }
             };
         }
-        let form = match self.rng.random_bool(0.2) {
-            true => self
-                .pick("case when $b then $_ else $_ end;case when $b then $_ end;coalesce($_, $_)"),
+        let form = match self.rng.random_bool(0.25) {
+            true => self.pick(
+                "case when $b then $_ else $_ end;case when $b then $_ end;coalesce($_, $_);\
+                 greatest($_, $_);least($_, $_);case $f when $f then $_ else $_ end",
+            ),
             false => self.pick(forms),
         };
         let mut parts = form.split('$');
         let mut text = parts.next().unwrap().to_owned();
         for part in parts {
-            let operand = "ifmtbd".find(&part[..1]).map_or(of, |index| TYPES[index]);
+            let operand = "ifmtbdz".find(&part[..1]).map_or(of, |index| TYPES[index]);
             let depth = self.rng.random_range(0..depth);
             text = text + &self.expr(operand, depth) + &part[1..];
         }
@@ -107,20 +119,30 @@ impl Generator {
     }
 
     fn aggregate(&mut self) -> String {
-        let (function, types): (_, &[Type]) = match self.pick("count;min;max;sum;avg") {
-            function @ ("sum" | "avg") => (function, &[Integer, Float, Decimal]),
-            function => (function, &[Integer, Decimal, Text, Date]),
+        let function = self.pick("count;count;min;max;sum;avg;var;stddev_pop");
+        let types: &[Type] = match function {
+            "sum" | "avg" => &[Integer, Float, Decimal],
+            "var" | "stddev_pop" => &[Integer, Float],
+            _ => &[Integer, Decimal, Text, Date, Zoned],
         };
         let of = *types.choose(&mut self.rng).unwrap();
-        let call = format!("{function}({})", self.expr(of, 1));
-        match self.rng.random_bool(0.2) {
-            true => format!("{call} filter (where {})", self.expr(Boolean, 1)),
-            false => call,
+        let mut call = format!(
+            "{function}({} {})",
+            self.pick(";;distinct"),
+            self.expr(of, 1)
+        );
+        if self.rng.random_bool(0.2) {
+            call = format!("{call} filter (where {})", self.expr(Boolean, 1));
+        }
+        match function {
+            // Stock's last digits are not exact, and not even its zeros.
+            "var" | "stddev_pop" => format!("cast({call} + 1.0 / 3.0 as real)"),
+            _ => call,
         }
     }
 
     fn join_condition(&mut self, left: &'static str, right: &'static str) -> String {
-        let keys = self.pick("n;id;d;phrase;s k;n b;x");
+        let keys = self.pick("n;id;d;phrase;s k;n b;x;label k");
         let keys = keys
             .split(' ')
             .map(|key| format!("{left}.{key} = {right}.{key}"))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::*;
 use arrow::compute::cast;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Int32Type};
 use datafusion::datasource::MemTable;
 use datafusion::prelude::SessionContext;
 use itertools::Itertools;
@@ -181,6 +181,17 @@ fn table(rng: &mut StdRng, rows: usize) -> RecordBatch {
             Arc::new(column!(TimestampMicrosecondArray, |rng| rng
                 .random::<i64>()
                 >> 11)),
+        ),
+        (
+            "zoned",
+            Arc::new(
+                column!(TimestampMillisecondArray, |rng| rng.random::<i64>() >> 22)
+                    .with_timezone("-03:30"),
+            ),
+        ),
+        (
+            "label",
+            Arc::new(column!(DictionaryArray<Int32Type>, |rng| pick(rng, &WORDS))),
         ),
     ];
     let columns = columns.map(|(name, column)| (name, column, name != "id"));

@@ -221,6 +221,9 @@ mod with_a_device {
         assert_scan("select a + b from t", Some(0), "4;6", false).await;
         assert_scan("select gcd(a, b) from t", None, "1;2", true).await;
         folder.write("1.parquet", &batch([("a", integers([9]))]));
-        assert_scan("select a, b from t", Some(0), "1,3;2,4;9,NULL", true).await;
+        assert_scan("select a, b from t", Some(0), "1,3;2,4;9,NULL", false).await;
+        let text = Arc::new(arrow::array::StringArray::from(vec!["7"]));
+        folder.write("1.parquet", &batch([("a", integers([9])), ("b", text)]));
+        assert_scan("select a, b from t", Some(0), "1,3;2,4;9,7", true).await;
     }
 }

@@ -8,13 +8,46 @@ mod queries;
 
 use std::path::Path;
 
-use super::support::{Folder, Side, stock};
+use itertools::Itertools;
+
+use super::support::{Folder, Side, run, stock};
 use crate::operators::host_operators;
 
 on_both_sides!(every_query_equals_stock);
 
 async fn every_query_equals_stock(side: Side) {
     assert_queries_equal_stock(side, data::Format::Parquet).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn query_15_over_doubles_always_finds_its_row() {
+    let (scale, runs) = if crate::gpu::is_emulated() {
+        (0.002, 3)
+    } else {
+        (0.02, 100)
+    };
+    let (folder, ctx) = (Folder::new(), Side::Device.session());
+    let path = folder.path("");
+    data::generate(Path::new(&path), scale).unwrap();
+    data::register(&ctx, Path::new(&path)).await.unwrap();
+    let doubles = ["l_extendedprice", "l_discount"].map(|name| format!("{name}::double as {name}"));
+    let (doubles, copy) = (doubles.iter().join(", "), folder.path("doubles/"));
+    for statement in [
+        "set gpu.verify = false".to_owned(),
+        format!(
+            "copy (select l_suppkey, l_shipdate, {doubles} from lineitem) to '{copy}' stored as parquet"
+        ),
+        "drop table lineitem".to_owned(),
+        format!("create external table lineitem stored as parquet location '{copy}'"),
+    ] {
+        run(&ctx, &statement).await;
+    }
+    for _ in 0..runs {
+        let ran = run(&ctx, queries::QUERIES[14]).await;
+        assert_eq!(host_operators(ran.plan.as_ref()), [""; 0]);
+        assert_eq!(ran.rows().len(), 1);
+    }
 }
 
 pub async fn assert_queries_equal_stock(side: Side, format: data::Format) {
