@@ -18,6 +18,7 @@ use crate::device::{Device, Stream};
 /// large; but the less there is in all, the more of it the reader finds in its cache.
 const COLUMN_DOWNLOAD_BYTES: usize = 1 << 20;
 const MOST_DOWNLOAD_BYTES: usize = 16 << 20;
+const ROWS_PER_THREAD: usize = 1 << 18;
 const ROW_TOO_LARGE: &str = "One row holds more than 2 GiB of strings in one column";
 
 /// Columns of equal length on one device: the counterpart of a [`RecordBatch`].
@@ -80,6 +81,18 @@ impl DeviceBatch {
             columns,
             batch.num_rows(),
         )
+    }
+
+    /// Copies `batches` to the device in one transfer, as part of a job.
+    pub(crate) fn upload_all(stream: &Stream, batches: &[RecordBatch]) -> Result<Vec<Self>> {
+        let arrays = batches.iter().flat_map(RecordBatch::columns).cloned();
+        let mut arrays = upload::arrays(stream, &arrays.collect_vec())?.into_iter();
+        let uploaded = batches.iter().map(|batch| {
+            let columns = arrays.by_ref().take(batch.num_columns()).collect();
+            let device = Arc::clone(stream.device());
+            Self::try_new(device, batch.schema(), columns, batch.num_rows())
+        });
+        uploaded.collect()
     }
 
     /// The device that holds the columns.
@@ -186,6 +199,31 @@ impl DeviceBatch {
                 halves.flatten_ok().collect()
             }
         }
+    }
+
+    /// The rows of each range between the ascending `cuts` on the host, as part of a job. A range
+    /// has no batch if it is empty, and several only if it has very much text.
+    pub(crate) fn download_between(
+        &self,
+        stream: &Stream,
+        cuts: &[usize],
+    ) -> Result<Vec<Vec<RecordBatch>>> {
+        let ranges = cuts
+            .iter()
+            .tuple_windows()
+            .map(|(from, to)| (*from, to - from));
+        let rows: usize = ranges.clone().map(|(_, rows)| rows).sum();
+        let distinct = cuts.iter().copied().dedup().collect_vec();
+        let ways = rows.div_ceil(ROWS_PER_THREAD);
+        let mut batches = match download::between(stream, self, &distinct, ways.max(1))? {
+            Downloaded::Batches(batches) => batches.into_iter(),
+            Downloaded::TooLarge => {
+                let alone = |(from, rows)| self.slice(from, rows).download_on(stream, rows.max(1));
+                return ranges.map(alone).collect();
+            }
+        };
+        let own = |(_, rows): (_, usize)| batches.by_ref().take(rows.min(1)).collect();
+        Ok(ranges.map(own).collect())
     }
 
     fn download_windows(

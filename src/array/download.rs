@@ -41,30 +41,42 @@ pub(super) fn rows(
         .step_by(batch_size)
         .chain([rows.end])
         .collect_vec();
-    let most_string_bytes = if rows.len() == 1 {
+    between(stream, batch, &cuts, 1)
+}
+
+/// A batch for each range between the ascending `cuts`. Up to `ways` threads fetch each column.
+pub(super) fn between(
+    stream: &Stream,
+    batch: &DeviceBatch,
+    cuts: &[usize],
+    ways: usize,
+) -> Result<Downloaded> {
+    let most_string_bytes = if span(cuts).len() == 1 {
         i32::MAX as usize
     } else {
         MOST_STRING_BYTES
     };
     let (device, too_large) = (stream.device(), &AtomicBool::new(false));
-    let columns = stream.read_in_parallel(batch.columns(), |column, reader| {
+    let each = (cuts.len() - 1).div_ceil(ways).max(1);
+    let shares = (0..cuts.len() - 1).step_by(each);
+    let shares = shares.map(|at| &cuts[at..cuts.len().min(at + each + 1)]);
+    let tasks = batch.columns().iter().cartesian_product(shares);
+    let arrays = stream.read_in_parallel(&tasks.collect_vec(), |(column, cuts), reader| {
         Download {
             device,
             reader,
             most_string_bytes,
             too_large,
         }
-        .arrays(column, &cuts)
+        .arrays(column, cuts)
     });
     if too_large.load(Relaxed) {
         return Ok(Downloaded::TooLarge);
     }
-    let columns = columns?;
-    let batches = pieces(&cuts).enumerate().map(|(index, rows)| {
-        let columns = columns
-            .iter()
-            .map(|arrays| Arc::clone(&arrays[index]))
-            .collect();
+    let arrays = arrays?.concat();
+    let batches = pieces(cuts).enumerate().map(|(index, rows)| {
+        let columns = arrays.iter().skip(index).step_by(cuts.len() - 1);
+        let columns = columns.cloned().collect();
         let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
         RecordBatch::try_new_with_options(batch.schema(), columns, &options)
     });

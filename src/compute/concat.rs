@@ -54,6 +54,11 @@ pub(crate) fn concat(
     }
 }
 
+/// Whether [`concat`] takes batches such as `batch`.
+pub(crate) fn is_flat(batch: &DeviceBatch) -> bool {
+    Kind::check_all(&batch.schema()).is_ok()
+}
+
 /// `batch` in memory of its own. What an operator keeps for long must not hold on to the other
 /// columns of an allocation, or to the pages that its strings were decoded in.
 pub(crate) fn detach(stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {

@@ -48,11 +48,14 @@ pub struct Attributes {
     pub shared_memory: usize,
     /// The card's memory, in bytes.
     pub memory: usize,
+    pub(super) handle: sys::CUdevice,
     pub(super) has_memory_pools: bool,
+    /// Whether a pool can be given a greatest size.
+    pub(super) has_pool_sizes: bool,
 }
 
 impl Attributes {
-    pub(super) fn read(card: sys::CUdevice) -> Result<Self, DriverError> {
+    pub(super) fn read(card: sys::CUdevice, driver_version: i32) -> Result<Self, DriverError> {
         // SAFETY: `card` came from the driver.
         let get = |which| unsafe { result::device::get_attribute(card, which) };
         let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
@@ -65,6 +68,8 @@ impl Attributes {
                 as usize,
             // SAFETY: as above.
             memory: unsafe { result::device::total_mem(card) }?,
+            handle: card,
+            has_pool_sizes: driver_version >= 12020,
             has_memory_pools: get(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
         })
     }
@@ -85,7 +90,7 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 /// The card's primary context, which other CUDA libraries in the process share. It is never
-/// released, so the streams, events and modules made in it need no destructors.
+/// released, so the streams and modules made in it need no destructors.
 #[derive(Clone, Copy)]
 pub(super) struct Context(Handle<sys::CUctx_st>);
 
@@ -136,13 +141,13 @@ impl Queue {
     }
 
     /// Holds back this queue's later work until `event`'s last recording has passed.
-    pub(super) fn follow(self, event: Event) -> Result<()> {
-        // SAFETY: streams and events are never destroyed.
+    pub(super) fn follow(self, event: &Event) -> Result<()> {
+        // SAFETY: streams are never destroyed, and the event is borrowed.
         unsafe { sys::cuStreamWaitEvent(self.raw(), event.0.0, 0) }.during("order two streams")
     }
 }
 
-#[derive(Clone, Copy)]
+/// It may be dropped only while the context is current.
 pub(super) struct Event(Handle<sys::CUevent_st>);
 
 impl Event {
@@ -153,28 +158,35 @@ impl Event {
         )))
     }
 
-    pub(super) fn record(self, queue: Queue) -> Result<()> {
-        // SAFETY: streams and events are never destroyed.
+    pub(super) fn record(&self, queue: Queue) -> Result<()> {
+        // SAFETY: streams are never destroyed, and the event is borrowed.
         unsafe { result::event::record(self.0.0, queue.raw()) }.during("record an event")
     }
 
     /// Waits by spinning.
-    pub(super) fn wait(self) -> Result<()> {
-        // SAFETY: events are never destroyed.
+    pub(super) fn wait(&self) -> Result<()> {
+        // SAFETY: the event is borrowed.
         unsafe { result::event::synchronize(self.0.0) }.during("finish its work")
     }
 
     /// Waits by napping, which leaves the core to others, until the event has passed or
     /// `keep_napping` says no.
-    pub(super) fn nap_while(self, keep_napping: impl Fn() -> bool) -> Result<()> {
+    pub(super) fn nap_while(&self, keep_napping: impl Fn() -> bool) -> Result<()> {
         const NAP: Duration = Duration::from_micros(40);
         while keep_napping() {
-            // SAFETY: events are never destroyed.
+            // SAFETY: the event is borrowed.
             match unsafe { sys::cuEventQuery(self.0.0) } {
                 CUresult::CUDA_ERROR_NOT_READY => std::thread::sleep(NAP),
                 status => return status.during("finish its work"),
             }
         }
         Ok(())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: this is the only handle, and the driver lets a pending event pass first.
+        let _ = unsafe { result::event::destroy(self.0.0) };
     }
 }

@@ -63,7 +63,8 @@ impl Stream<'_> {
         let Some(allocated) = self.end_of_allocation(address) else {
             return exec_err!("the buffer at {address:#x} is not in a GPU's memory");
         };
-        let borrowed = self.device().pool.borrow(address, len, Arc::clone(lender));
+        let borrowed = self.device().pool.borrow(address, Arc::clone(lender));
+        let borrowed = DeviceBuffer::new(borrowed, len);
         let end = address + len as u64;
         let mapped = allocated.max(end.next_multiple_of(SMALLEST_PAGE));
         if address.is_multiple_of(alignment as u64) && end + PADDING as u64 <= mapped {

@@ -7,12 +7,17 @@
 mod cache;
 mod driver;
 mod foreign;
+mod heap;
+mod host;
+mod jobs;
 mod memory;
 mod module;
 mod nvrtc;
 mod pinned;
+mod pool;
 mod probe;
 mod ring;
+mod share;
 mod shared;
 mod stream;
 mod tasks;
@@ -28,11 +33,14 @@ use parking_lot::Mutex;
 
 pub use driver::Attributes;
 pub use foreign::Lender;
-pub use memory::{Arena, DeviceBuffer, MemoryUse};
+pub(crate) use host::HostClaim;
+pub use memory::{Arena, DeviceBuffer};
 pub(crate) use module::source;
 pub use module::{Header, Kernel, Module};
 pub use nvrtc::Nvrtc;
+pub use pool::MemoryUse;
 pub use ring::{Reader, Turn};
+pub(crate) use share::{Grant, Share};
 pub(crate) use shared::shared;
 pub use shared::{Array, Ptr, Report};
 pub use stream::{Grid, Stream};
@@ -40,9 +48,11 @@ pub(crate) use tasks::{is_too_large, join};
 pub(crate) use transfer::MODULE as TRANSFER_MODULE;
 
 use driver::Context;
-use memory::Pool;
+use jobs::Jobs;
 use module::LoadedModules;
+use pool::Pool;
 use ring::Ring;
+use share::Shares;
 use stream::Lane;
 
 static DEVICES: Mutex<BTreeMap<usize, Arc<Device>>> = Mutex::new(BTreeMap::new());
@@ -53,6 +63,8 @@ pub struct Device {
     context: Context,
     attributes: Attributes,
     pool: Arc<Pool>,
+    shares: Shares,
+    jobs: Jobs,
     ring: Ring,
     modules: LoadedModules,
     idle_lanes: Mutex<Vec<Lane>>,
@@ -77,23 +89,29 @@ impl Device {
         let card = probe::card(ordinal).map_err(|missing| {
             DataFusionError::Execution(format!("The GPU cannot be used: {missing}"))
         })?;
-        let context = Context::retain_primary(card.handle)?;
+        let context = Context::retain_primary(card.attributes.handle)?;
         let _current = context.enter()?;
         let device = Arc::new(Self {
             ordinal,
             context,
-            pool: Arc::new(Pool::try_new(context, card.handle, &card.attributes)?),
+            pool: Arc::new(Pool::try_new(context, &card.attributes)?),
+            shares: Shares::default(),
+            jobs: Jobs::new(),
             ring: Ring::try_new(context)?,
-            modules: LoadedModules::new(card.nvrtc, card.attributes.architecture),
+            modules: LoadedModules::new(card.nvrtc, card.target),
             attributes: card.attributes,
             idle_lanes: Mutex::default(),
         });
+        let tended = Arc::clone(&device);
+        let thread = std::thread::Builder::new().name("gpu-idle".into());
+        thread.spawn(move || tended.tend())?;
         DEVICES.lock().insert(ordinal, Arc::clone(&device));
         Ok(device)
     }
 
     fn started(ordinal: usize) -> Option<Arc<Self>> {
-        DEVICES.lock().get(&ordinal).cloned()
+        let device = DEVICES.lock().get(&ordinal).cloned();
+        device.filter(|device| !device.jobs.is_context_lost())
     }
 
     /// Says what keeps card `ordinal` from being used, without creating a context.
@@ -129,33 +147,19 @@ impl Device {
         &self.attributes
     }
 
-    /// Runs `job` on a stream of its own, off Tokio's workers, until the device has finished it.
-    #[doc(hidden)]
-    pub async fn run<T: Send + 'static>(
-        self: &Arc<Self>,
-        job: impl FnOnce(&Stream) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let device = Arc::clone(self);
-        off_runtime(move || device.run_blocking(job)).await
+    /// What `gpu.memory_limit` came to for the latest query, in bytes.
+    pub fn memory_limit(&self) -> usize {
+        self.pool.limit()
     }
 
-    /// [`Device::run`] on the calling thread.
-    #[doc(hidden)]
-    pub fn run_blocking<T>(self: &Arc<Self>, job: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
-        let stream = Stream::open(self)?;
-        let output = job(&stream)?;
-        stream.wait()?;
-        Ok(output)
-    }
-
-    /// The device memory that buffers hold now, and the most they held since the last call.
+    /// The memory that is held now. Its peaks and sums are those since the last call.
     pub fn take_memory_use(&self) -> MemoryUse {
         self.pool.take_use()
     }
 
-    /// Hands pooled memory that no buffer uses back to the driver.
+    /// Hands memory that no buffer uses back to the driver, as a few idle seconds also do.
     pub fn release_idle_memory(&self) -> Result<()> {
-        self.pool.release_idle()
+        self.release_unused()
     }
 }
 

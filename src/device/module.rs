@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Device;
 use super::cache::KernelCache;
 use super::driver::{During, Handle};
-use super::nvrtc::Nvrtc;
+use super::nvrtc::{Nvrtc, Target};
 
 /// A source file that travels inside the binary.
 #[derive(Clone, Copy, Debug)]
@@ -105,12 +105,16 @@ impl Module {
 
     /// Compiles the module to a cubin, without the cache.
     pub fn compile(&self, nvrtc: &Nvrtc, architecture: u32) -> Result<Vec<u8>> {
-        nvrtc.compile(&self.source, &self.all_headers(), &options(architecture))
+        self.compile_for(nvrtc, Target::Machine(architecture))
     }
 
-    fn cache_key(&self, nvrtc: &Nvrtc, architecture: u32) -> blake3::Hash {
+    fn compile_for(&self, nvrtc: &Nvrtc, target: Target) -> Result<Vec<u8>> {
+        nvrtc.compile(&self.source, &self.all_headers(), &options(target), target)
+    }
+
+    fn cache_key(&self, nvrtc: &Nvrtc, target: Target) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new();
-        hasher.update(format!("{:?} {:?}", nvrtc.version(), options(architecture)).as_bytes());
+        hasher.update(format!("{:?} {:?}", nvrtc.version(), options(target)).as_bytes());
         for file in self.all_headers().iter().chain([&self.source]) {
             hasher
                 .update(format!("\0{}\0", file.name).as_bytes())
@@ -124,7 +128,7 @@ impl Module {
     }
 }
 
-fn options(architecture: u32) -> Vec<String> {
+fn options(target: Target) -> Vec<String> {
     // Fused multiply-adds would round differently from the host.
     // Line information is left out: it crashes NVRTC 12.0 for sm_90.
     let fixed = [
@@ -136,7 +140,7 @@ fn options(architecture: u32) -> Vec<String> {
     fixed
         .map(String::from)
         .into_iter()
-        .chain([format!("-arch=sm_{architecture}")])
+        .chain([target.option()])
         .collect()
 }
 
@@ -157,17 +161,17 @@ struct ModuleSlot {
 /// The modules and kernels that a device has loaded.
 pub(super) struct LoadedModules {
     nvrtc: Arc<Nvrtc>,
-    architecture: u32,
+    target: Target,
     cache: KernelCache,
     modules: Mutex<HashMap<usize, Arc<ModuleSlot>>>,
     functions: RwLock<HashMap<(usize, &'static str), Handle<sys::CUfunc_st>>>,
 }
 
 impl LoadedModules {
-    pub(super) fn new(nvrtc: Arc<Nvrtc>, architecture: u32) -> Self {
+    pub(super) fn new(nvrtc: Arc<Nvrtc>, target: Target) -> Self {
         Self {
             nvrtc,
-            architecture,
+            target,
             cache: KernelCache::of_user(),
             modules: Mutex::default(),
             functions: RwLock::default(),
@@ -188,8 +192,8 @@ impl LoadedModules {
         if let Some(loaded) = slot.loaded.get() {
             return Ok(*loaded);
         }
-        let key = source.cache_key(&self.nvrtc, self.architecture);
-        let compile = || source.compile(&self.nvrtc, self.architecture);
+        let key = source.cache_key(&self.nvrtc, self.target);
+        let compile = || source.compile_for(&self.nvrtc, self.target);
         let cubin = self.cache.get_or_compile(key, compile)?;
         // SAFETY: the image is NVRTC's output, whole.
         let loaded = unsafe { module::load_data(cubin.as_ptr().cast()) };

@@ -19,6 +19,37 @@ type Texts = *const *const c_char;
 type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 
+/// What kernels are compiled to, for an architecture such as 75.
+#[derive(Clone, Copy)]
+pub(super) enum Target {
+    /// A cubin.
+    Machine(u32),
+    /// PTX, which the driver finishes for this or any later architecture.
+    Portable(u32),
+}
+
+impl Target {
+    pub(super) fn architecture(self) -> u32 {
+        let (Self::Machine(architecture) | Self::Portable(architecture)) = self;
+        architecture
+    }
+
+    pub(super) fn option(self) -> String {
+        match self {
+            Self::Machine(architecture) => format!("-arch=sm_{architecture}"),
+            Self::Portable(architecture) => format!("-arch=compute_{architecture}"),
+        }
+    }
+
+    /// What NVRTC's functions call it.
+    fn kind(self) -> &'static str {
+        match self {
+            Self::Machine(_) => "CUBIN",
+            Self::Portable(_) => "PTX",
+        }
+    }
+}
+
 /// A loaded NVRTC library.
 pub struct Nvrtc {
     library: Library,
@@ -81,12 +112,13 @@ impl Nvrtc {
         self.version
     }
 
-    /// Compiles `source` to a cubin.
+    /// Compiles `source` for `target`, which `options` name.
     pub(super) fn compile(
         &self,
         source: &Header,
         headers: &[Header],
         options: &[String],
+        target: Target,
     ) -> Result<Vec<u8>> {
         type Create = unsafe extern "C" fn(
             *mut Program,
@@ -123,7 +155,14 @@ impl Nvrtc {
                 options.pointers.len() as c_int,
                 options.pointers.as_ptr(),
             );
-            let output = self.output(program, if status == 0 { "CUBIN" } else { "ProgramLog" });
+            let output = self.output(
+                program,
+                if status == 0 {
+                    target.kind()
+                } else {
+                    "ProgramLog"
+                },
+            );
             self.function::<Destroy>("nvrtcDestroyProgram")?(&mut program);
             if status == 0 {
                 return output;

@@ -2,6 +2,9 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys;
 use datafusion::common::{DataFusionError, Result, resources_err};
@@ -9,25 +12,61 @@ use datafusion::common::{DataFusionError, Result, resources_err};
 use super::driver::{During, Handle, Queue};
 use super::shared::Ptr;
 
+const PAGE: usize = 64 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
-/// A pinned block. Pinning takes a third of a millisecond a megabyte, so blocks are kept for good.
+static TOTAL: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes that are pinned.
+pub(super) fn total() -> usize {
+    TOTAL.load(Relaxed)
+}
+
+/// Pinned bytes. Pinning takes a third of a millisecond a megabyte, so they are worth keeping.
+/// They may be dropped only while the context is current, and no work on the device uses them.
 pub(super) struct Pinned {
+    block: Arc<Block>,
     start: Handle<u8>,
     on_device: Ptr<u8>,
     len: usize,
 }
 
+struct Block {
+    start: Handle<u8>,
+    layout: Layout,
+    is_registered: bool,
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: the block was allocated with this layout, and nothing uses it any more.
+        unsafe {
+            if self.is_registered {
+                let _ = sys::cuMemHostUnregister(self.start.0.cast());
+                TOTAL.fetch_sub(self.layout.size(), Relaxed);
+            }
+            System.dealloc(self.start.0, self.layout);
+        }
+    }
+}
+
 impl Pinned {
     pub(super) fn try_new(len: usize) -> Result<Self> {
-        let layout = Layout::from_size_align(len.next_multiple_of(HUGE_PAGE), HUGE_PAGE)
+        let page = if len < HUGE_PAGE { PAGE } else { HUGE_PAGE };
+        let layout = Layout::from_size_align(len.max(1).next_multiple_of(page), page)
             .map_err(|error| DataFusionError::External(error.into()))?;
-        // SAFETY: the block is never freed, and is initialised before any reference to it is made.
-        let start = unsafe {
-            let start = System.alloc(layout);
-            if start.is_null() {
-                return resources_err!("The host has no memory to pin");
-            }
+        // SAFETY: the size is not zero.
+        let start = unsafe { System.alloc(layout) };
+        if start.is_null() {
+            return resources_err!("The host has no memory to pin");
+        }
+        let mut block = Block {
+            start: Handle(start),
+            layout,
+            is_registered: false,
+        };
+        // SAFETY: the block is ours, and is initialised before any reference to it is made.
+        unsafe {
             // On huge pages, filling the block takes a quarter less time. It is only advice.
             #[cfg(target_os = "linux")]
             libc::madvise(start.cast(), layout.size(), libc::MADV_HUGEPAGE);
@@ -35,13 +74,15 @@ impl Pinned {
             let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP;
             sys::cuMemHostRegister_v2(start.cast(), layout.size(), flags)
                 .during("pin host memory")?;
-            start
-        };
+        }
+        block.is_registered = true;
+        TOTAL.fetch_add(layout.size(), Relaxed);
         let mut on_device = 0;
         // SAFETY: the driver writes one address.
         unsafe { sys::cuMemHostGetDevicePointer_v2(&mut on_device, start.cast(), 0) }
             .during("map host memory")?;
         Ok(Self {
+            block: Arc::new(block),
             start: Handle(start),
             on_device: Ptr::at(on_device),
             len,
@@ -85,6 +126,7 @@ impl Pinned {
     pub(super) fn halves(self) -> [Self; 2] {
         let len = self.len / 2;
         [0, len].map(|at| Self {
+            block: Arc::clone(&self.block),
             start: Handle(self.start.0.wrapping_add(at)),
             on_device: self.on_device.offset(at),
             len,

@@ -10,16 +10,17 @@ use cudarc::driver::sys::{self, CUresult};
 use parking_lot::Mutex;
 
 use super::driver::{Attributes, describe};
-use super::nvrtc::Nvrtc;
+use super::nvrtc::{Nvrtc, Target};
 
 const OLDEST_CUDA: u32 = 12;
 const OLDEST_ARCHITECTURE: u32 = 75;
+const TARGET_VARIABLE: &str = "DATAFUSION_CUDA_ARCH";
 
 /// A card that can be used, with a compiler for it.
 #[derive(Clone)]
 pub(super) struct Card {
-    pub(super) handle: sys::CUdevice,
     pub(super) attributes: Attributes,
+    pub(super) target: Target,
     pub(super) nvrtc: Arc<Nvrtc>,
 }
 
@@ -74,6 +75,13 @@ pub(super) fn card(ordinal: usize) -> Result<Card, String> {
     found.clone()
 }
 
+/// From now on the card cannot be used, since its context failed with `error`.
+pub(super) fn mark_lost(ordinal: usize, error: &str) {
+    let reason = format!("the GPU's context is lost until the program restarts ({error})");
+    log::warn!("The GPU cannot be used: {reason}");
+    CARDS.lock().insert(ordinal, Err(reason));
+}
+
 fn examine(ordinal: usize) -> Result<Card, Missing> {
     if !cfg!(target_os = "linux") {
         return Err(Missing::Hardware("the GPU path needs Linux".into()));
@@ -102,7 +110,7 @@ fn examine(ordinal: usize) -> Result<Card, Missing> {
              install driver 525 or newer"
         )));
     }
-    let attributes = Attributes::read(handle)?;
+    let attributes = Attributes::read(handle, version)?;
     let Attributes {
         name, architecture, ..
     } = &attributes;
@@ -111,7 +119,8 @@ fn examine(ordinal: usize) -> Result<Card, Missing> {
             "the {name} is sm_{architecture}, and Turing (sm_{OLDEST_ARCHITECTURE}) is needed"
         )));
     }
-    let nvrtc = Nvrtc::find(cuda, *architecture).ok_or_else(|| {
+    let target = target_for(*architecture)?;
+    let nvrtc = Nvrtc::find(cuda, target.architecture()).ok_or_else(|| {
         let package = match cuda {
             OLDEST_CUDA => "nvidia-cuda-nvrtc-cu12",
             _ => "'nvidia-cuda-nvrtc==13.*'",
@@ -122,8 +131,25 @@ fn examine(ordinal: usize) -> Result<Card, Missing> {
         ))
     })?;
     Ok(Card {
-        handle,
         attributes,
+        target,
         nvrtc: Arc::new(nvrtc),
     })
+}
+
+/// What to compile for a card of `architecture`.
+fn target_for(architecture: u32) -> Result<Target, Missing> {
+    let Some(wanted) = std::env::var_os(TARGET_VARIABLE) else {
+        return Ok(Target::Machine(architecture));
+    };
+    let wanted = wanted.to_string_lossy();
+    match wanted.strip_prefix("compute_").map(str::parse) {
+        Some(Ok(older)) if (OLDEST_ARCHITECTURE..=architecture).contains(&older) => {
+            Ok(Target::Portable(older))
+        }
+        _ => Err(Missing::Software(format!(
+            "{TARGET_VARIABLE} is from compute_{OLDEST_ARCHITECTURE} to compute_{architecture}, \
+             not '{wanted}'"
+        ))),
+    }
 }

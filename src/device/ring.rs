@@ -86,6 +86,17 @@ impl Ring {
         self.transfers.load(Relaxed) > 0
     }
 
+    /// Unpins the slots that are not in use. They are made again when needed.
+    pub(super) fn release_slots(&self) -> Result<()> {
+        for mut slots in self.slots.iter().filter_map(Mutex::try_lock) {
+            if slots.is_some() {
+                self.sends.wait()?;
+                *slots = None;
+            }
+        }
+        Ok(())
+    }
+
     /// Runs `work` for each index below `count`. Tasks are taken in the order in which they were
     /// asked for, so the oldest transfer ends first; a parallel iterator would let it wait on others.
     fn map<T: Send>(
@@ -147,7 +158,7 @@ impl Reader<'_> {
     pub fn read(&self, from: &DeviceBuffer, mut consume: impl FnMut(&[u8])) -> Result<()> {
         let piece_len = |start: usize| PIECE.min(from.len() - start);
         let queue = self.0.receives;
-        self.0.with_slots(|slots| {
+        let mut read = |slots: &mut [Slot; 2]| {
             let request = |slot: &mut Slot, start: usize| {
                 if start >= from.len() {
                     return Ok(());
@@ -172,7 +183,9 @@ impl Reader<'_> {
                 slots.swap(0, 1);
             }
             Ok(())
-        })
+        };
+        // After a failure, the other slot's copy may still be reading `from`.
+        (self.0).with_slots(|slots| read(slots).inspect_err(|_| drop(queue.wait())))
     }
 }
 

@@ -7,27 +7,31 @@ use std::sync::Arc;
 use arrow::buffer::{MutableBuffer, ScalarBuffer};
 use arrow::datatypes::ArrowNativeType;
 use cudarc::driver::result;
-use datafusion::common::{Result, exec_datafusion_err};
+use datafusion::common::{Result, exec_err};
 
-use super::Device;
 use super::driver::{Current, During, Event, Queue};
-use super::memory::{Allocation, DeviceBuffer};
+use super::host::HostClaim;
+use super::jobs::Owner;
+use super::memory::{DeviceBuffer, PADDING};
 use super::module::Kernel;
 use super::pinned::Pinned;
+use super::pool::Allocation;
 use super::shared::Ptr;
+use super::{Device, is_too_large};
 
 /// Room for a batch's tables on their way to the device, and its counts on their way back.
 const STAGING: usize = 2 << 20;
 
-/// Small tables share an allocation of this size.
+/// Small tables share an allocation of this size, or less under a tiny limit.
 const TABLE_ROOM: usize = 64 << 10;
 const TABLE_ALIGNMENT: usize = 32;
 
 /// The parts of a stream that are slow to make, and are kept from job to job.
 pub(super) struct Lane {
     queue: Queue,
-    event: Event,
-    staging: Pinned,
+    event: Arc<Event>,
+    /// Made when first needed.
+    pub(super) staging: Option<Pinned>,
 }
 
 /// A launch's shape.
@@ -68,9 +72,11 @@ impl Grid {
 /// is reused while the device still works on it. [`Stream::scope`] lets go sooner.
 pub struct Stream<'a> {
     device: &'a Arc<Device>,
+    owner: Owner,
+    may_overflow: Cell<bool>,
+    has_overflowed: Cell<bool>,
     queue: Queue,
-    event: Event,
-    /// Present until the stream is dropped.
+    event: Arc<Event>,
     staging: RefCell<Option<Pinned>>,
     staged: Cell<usize>,
     held: RefCell<Vec<Arc<Allocation>>>,
@@ -82,7 +88,7 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    pub(super) fn open(device: &'a Arc<Device>) -> Result<Self> {
+    pub(super) fn open(device: &'a Arc<Device>, owner: Owner) -> Result<Self> {
         let _current = device.context.enter()?;
         let idle = device.idle_lanes.lock().pop();
         let Lane {
@@ -93,15 +99,18 @@ impl<'a> Stream<'a> {
             Some(lane) => lane,
             None => Lane {
                 queue: Queue::try_new()?,
-                event: Event::try_new()?,
-                staging: Pinned::try_new(STAGING)?,
+                event: Arc::new(Event::try_new()?),
+                staging: None,
             },
         };
         Ok(Self {
             device,
+            owner,
+            may_overflow: Cell::new(true),
+            has_overflowed: Cell::new(false),
             queue,
             event,
-            staging: RefCell::new(Some(staging)),
+            staging: RefCell::new(staging),
             staged: Cell::new(0),
             held: RefCell::default(),
             spare: RefCell::default(),
@@ -121,11 +130,39 @@ impl<'a> Stream<'a> {
         self.launches.get()
     }
 
-    /// A buffer of `len` arbitrary bytes, aligned for any element.
+    /// A buffer of `len` arbitrary bytes, aligned for any element. If the device has no room for it
+    /// even after a short wait, it is in host memory that kernels reach across the link.
     pub fn alloc(&self, len: usize) -> Result<DeviceBuffer> {
-        let buffer = self.device.pool.allocate(len, self.enqueue())?;
+        self.check_wanted()?;
+        let (pool, size) = (&self.device.pool, len.saturating_add(PADDING));
+        let allocation = match pool.allocate(size, self.enqueue(), !self.has_overflowed.get()) {
+            Err(error) if is_too_large(&error) && self.may_overflow.get() => {
+                self.has_overflowed.set(true);
+                let claim = match &self.owner.share {
+                    Some(share) => share.claim_overflow(size),
+                    None => HostClaim::for_buffer(size, None),
+                };
+                pool.overflow(claim?)?
+            }
+            allocation => allocation?,
+        };
+        let buffer = DeviceBuffer::new(allocation, len);
         self.ptr::<u8>(&buffer);
         Ok(buffer)
+    }
+
+    /// For a job that brings new rows to the device, and could bring fewer. It lets jobs that are
+    /// waiting for memory go first, and from now on fails rather than overflow to host memory.
+    pub(crate) fn give_way(&self) {
+        self.may_overflow.set(false);
+        self.device.pool.make_way();
+    }
+
+    fn check_wanted(&self) -> Result<()> {
+        match &self.owner.interest {
+            Some(interest) if interest.strong_count() == 0 => exec_err!("The query was dropped"),
+            _ => Ok(()),
+        }
     }
 
     /// A buffer of `len` zero bytes.
@@ -186,7 +223,10 @@ impl<'a> Stream<'a> {
         let mut spare = self.spare.borrow_mut();
         let room = match spare.take() {
             Some(room) if room.len() >= len => room,
-            _ => self.alloc(len.next_multiple_of(TABLE_ALIGNMENT).max(TABLE_ROOM))?,
+            _ => {
+                let shared = TABLE_ROOM.min(self.device.memory_limit() / 256);
+                self.alloc(len.max(shared).next_multiple_of(TABLE_ALIGNMENT))?
+            }
         };
         *spare = Some(room.slice(len.next_multiple_of(TABLE_ALIGNMENT)..room.len()));
         let buffer = room.slice(0..len);
@@ -232,9 +272,10 @@ impl<'a> Stream<'a> {
         mut transfer: impl FnMut(&mut Pinned, Range<usize>, usize) -> Result<()>,
     ) -> Result<()> {
         let mut staging = self.staging.borrow_mut();
-        let staging = staging
-            .as_mut()
-            .ok_or_else(|| exec_datafusion_err!("The stream is closed"))?;
+        let staging = match &mut *staging {
+            Some(staging) => staging,
+            none => none.insert(Pinned::try_new(STAGING)?),
+        };
         for offset in (0..len).step_by(STAGING) {
             let piece = STAGING.min(len - offset);
             if self.staged.get() + piece > STAGING {
@@ -253,6 +294,7 @@ impl<'a> Stream<'a> {
     /// `arguments` must be of the type that the kernel takes, and must lead it only to memory whose
     /// address this stream gave out.
     pub unsafe fn launch<A: Copy>(&self, kernel: Kernel, grid: Grid, arguments: A) -> Result<()> {
+        self.check_wanted()?;
         self.launches
             .set(self.launches.get() + usize::from(grid.blocks > 0));
         // SAFETY: the caller's promise.
@@ -304,7 +346,7 @@ impl<'a> Stream<'a> {
     /// Holds back later work until all that is now in `other` is done.
     pub(super) fn follow(&self, other: Queue) -> Result<()> {
         self.event.record(other)?;
-        self.enqueue().follow(self.event)
+        self.enqueue().follow(&self.event)
     }
 
     pub(super) fn enqueue(&self) -> Queue {
@@ -318,13 +360,10 @@ impl Drop for Stream<'_> {
         // A job that failed may have left work behind. If the wait fails too, the context is lost
         // and runs nothing more.
         let _ = self.wait();
-        if let Some(staging) = self.staging.take() {
-            let lane = Lane {
-                queue: self.queue,
-                event: self.event,
-                staging,
-            };
-            self.device.idle_lanes.lock().push(lane);
-        }
+        self.device.idle_lanes.lock().push(Lane {
+            queue: self.queue,
+            event: Arc::clone(&self.event),
+            staging: self.staging.take(),
+        });
     }
 }

@@ -13,6 +13,7 @@ mod partition;
 mod projection;
 mod scan;
 mod sort;
+mod spill;
 mod to_host;
 
 use std::sync::Arc;

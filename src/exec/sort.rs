@@ -10,6 +10,7 @@ use futures::{StreamExt, TryFutureExt, stream};
 
 use super::DeviceBatchStream;
 use super::operator::{Flow, Operator, Run, non_empty};
+use super::spill::State;
 use crate::array::DeviceBatch;
 use crate::compute::concat::{self, concat, detach};
 use crate::compute::expr::Program;
@@ -79,17 +80,26 @@ impl Sort {
         detach(stream, &self.sorted(run, stream, &batch)?)
     }
 
-    async fn sort_all(self: Arc<Self>, run: Run) -> Result<Option<DeviceBatch>> {
-        let (batches, schema) = (run.all_partitions(0)?, Arc::clone(&run.schema));
-        let sorted = if self.fetch.is_some() {
-            let top = move |run: &Run, stream: &Stream, batch| self.top(run, stream, batch);
-            run.merge(run.map(batches, top.clone()), true, top).await?
+    async fn sort_all(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
+        let (batches, keyed, best) = (run.all_partitions(0)?, Arc::clone(&self), Arc::clone(&self));
+        let state = State::new(&run)
+            .with_keys(move |run, stream, rows| keyed.keys.evaluate(stream, &rows, &run.on_host));
+        let held = if self.fetch.is_some() {
+            let top = move |run: &Run, stream: &Stream, batch| best.top(run, stream, batch);
+            state.shrunk_by(top.clone()).hold(run.map(batches, top))
         } else {
-            let kept = run.map(batches, |_, stream, batch| detach(stream, &batch));
-            let sort = move |run: &Run, stream: &Stream, all| self.sorted(run, stream, &all);
-            run.merge(kept, false, sort).await?
+            state.hold(run.map(batches, |_, stream, batch| detach(stream, &batch)))
         };
-        sorted.map(|batch| batch.with_schema(schema)).transpose()
+        let (options, wanted) = (self.options.clone(), self.fetch.unwrap_or(usize::MAX));
+        let sort = |mut rows: Vec<DeviceBatch>| async move {
+            if self.fetch.is_none() && !rows.is_empty() {
+                let sort = move |run: &Run, stream: &Stream, all| self.sorted(run, stream, &all);
+                rows = vec![run.merge(rows, sort).await?];
+            }
+            let named = move |rows: DeviceBatch| rows.with_schema(Arc::clone(&run.schema));
+            Ok(stream::iter(rows).map(named).boxed())
+        };
+        held.await?.in_order(&options, wanted, sort).await
     }
 }
 
@@ -118,9 +128,6 @@ impl Operator for Sort {
     }
 
     fn execute(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
-        let batches = self
-            .sort_all(run)
-            .map_ok(|sorted| stream::iter(sorted.map(Ok)));
-        Ok(non_empty(batches.try_flatten_stream().boxed()))
+        Ok(non_empty(self.sort_all(run).try_flatten_stream().boxed()))
     }
 }

@@ -238,7 +238,7 @@ impl Lowering<'_> {
         let inputs = self.inputs(&self.node.children)?;
         let (build, probe) = (&inputs[0], &inputs[1]);
         self.policy.check_fits(build.rows, &build.plan.schema())?;
-        let (ours, both) = (ours.with_build_rows(build.rows), build.rows.zip(probe.rows));
+        let (mut ours, both) = (ours.with_build_rows(build.rows), build.rows.zip(probe.rows));
         let rows = match ours.only_side() {
             Some(JoinSide::Left) => build.rows,
             Some(_) => probe.rows,
@@ -255,6 +255,7 @@ impl Lowering<'_> {
             && partitions(&probe.plan) == 1
             && is_build_order_kept
             && self.node.original.is::<HashJoinExec>();
+        ours.is_order_needed = is_ordered && self.node.has_order;
         let layout = if is_ordered {
             Layout::Ordered
         } else {

@@ -15,7 +15,7 @@ use itertools::{Itertools, izip};
 
 use super::ScanMetrics;
 use crate::array::DeviceBatch;
-use crate::device::{Device, Stream, Turn, is_too_large, join};
+use crate::device::{Device, Share, Stream, Turn, is_too_large, join};
 use crate::format::selection::{RowGroupSelection, Selection};
 use crate::format::{Format, OnDevice, Piece, Size};
 
@@ -24,6 +24,8 @@ const ROUND_STORED_BYTES: usize = 64 << 20;
 /// A round holds each of its files open, so a scan's rounds share this many.
 const OPEN_FILES: usize = 256;
 const ROUNDS_IN_FLIGHT: usize = 6;
+/// With more in flight in all partitions, rounds are smaller than other batches.
+const ROUNDS_IN_A_SHARE: usize = 32;
 /// How often rows that do not fit are halved before the host takes them.
 const MOST_HALVINGS: u32 = 4;
 const HOST_BATCH_ROWS: usize = 8192;
@@ -37,8 +39,12 @@ pub type Decoded<T, F> = BoxStream<'static, Result<(T, Selection<F>, DeviceBatch
 #[derive(Clone)]
 pub struct DeviceDecoder {
     device: Arc<Device>,
+    /// Held so that the query counts as running.
+    _share: Option<Arc<Share>>,
     metrics: ScanMetrics,
     in_flight: usize,
+    /// In flight in all partitions together.
+    rounds: usize,
     most_files: usize,
     /// The device memory that a round may take. A larger row group is cut up.
     most_bytes: usize,
@@ -57,13 +63,25 @@ impl DeviceDecoder {
     pub fn new(device: Arc<Device>, partitions: usize, metrics: ScanMetrics) -> Self {
         let in_flight = ROUNDS_IN_FLIGHT.div_ceil(partitions.max(1)).max(2);
         let rounds = in_flight * partitions.max(1);
-        let most_bytes = device.attributes().memory / (2 * rounds).max(64);
+        let most_bytes = device.memory_limit() / (2 * rounds).max(64);
         Self {
             device,
+            _share: None,
+            rounds,
             metrics,
             in_flight,
             most_files: OPEN_FILES.div_ceil(rounds),
             most_bytes,
+        }
+    }
+
+    /// Keeps the rounds within a query's `share`.
+    pub(crate) fn within(self, share: Arc<Share>) -> Self {
+        let for_all = share.batch_bytes().saturating_mul(ROUNDS_IN_A_SHARE);
+        Self {
+            most_bytes: (for_all / self.rounds.max(ROUNDS_IN_A_SHARE)).max(1),
+            _share: Some(share),
+            ..self
         }
     }
 
@@ -147,6 +165,7 @@ impl DeviceDecoder {
         halvings: u32,
         turn: Turn,
     ) -> Result<Outcome<T, F>> {
+        stream.give_way();
         let pieces = round.iter().map(|(_, piece)| piece.clone()).collect();
         let decoded = F::fetch(stream, pieces).and_then(|fetched| {
             drop(turn);

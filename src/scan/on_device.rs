@@ -12,7 +12,7 @@ use super::output::{HostBatches, take_rows};
 use super::verify::verify;
 use super::{Decoder, PartitionScan, in_format};
 use crate::array::DeviceBatch;
-use crate::device::Device;
+use crate::device::{Device, Share};
 use crate::format::selection::Selection;
 use crate::options::GpuOptions;
 
@@ -76,7 +76,12 @@ impl PartitionScan {
     fn decoded<F: Prune>(self: &Arc<Self>, device: Arc<Device>) -> Decoded<Arc<OpenFile>, F> {
         let files = self.selections(Decoder::Device);
         let partitions = self.scan.config.file_groups.len();
-        let decoded = DeviceDecoder::new(device, partitions, self.metrics.clone()).decode(files);
+        let share = match Share::of(&device, &self.context) {
+            Ok(share) => share,
+            Err(error) => return stream::iter([Err(error)]).boxed(),
+        };
+        let decoder = DeviceDecoder::new(device, partitions, self.metrics.clone());
+        let decoded = decoder.within(share).decode(files);
         if !GpuOptions::of(self.context.session_config().options()).verify {
             return decoded;
         }

@@ -1,16 +1,19 @@
 // Stands in for libcuda, as a strict T4. Memory starts poisoned and ends at a guard page. Work on a
 // stream is put off until something waits for it, so a missing wait or an early free shows. What
 // the real driver would let pass by luck, such as the default stream, ends the process.
+// Tests make it fail, and ask what it holds, through the `emulator_` functions.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "fibers.h"
@@ -19,7 +22,14 @@ using emulator::fail;
 
 namespace {
 
-enum Status { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500, NOT_READY = 600 };
+enum Status {
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NOT_FOUND = 500,
+  NOT_READY = 600,
+  ILLEGAL_ADDRESS = 700
+};
 
 constexpr size_t MEMORY = size_t(16) << 30;
 constexpr unsigned SHARED_MEMORY = 64 << 10;
@@ -55,20 +65,27 @@ struct Function {
 };
 
 struct Ranges : std::map<char*, size_t> {
-  void require(const void* start, size_t size, const char* complaint) const {
+  bool has(const void* start, size_t size) const {
     char* first = static_cast<char*>(const_cast<void*>(start));
     auto after = upper_bound(first);
-    if (after == begin() || first + size > prev(after)->first + prev(after)->second) {
-      fail(complaint);
-    }
+    return after != begin() && first + size <= prev(after)->first + prev(after)->second;
   }
+};
+
+// What is freed stays reserved until the pool is trimmed.
+struct Pool {
+  size_t most, used = 0, reserved = 0, reserved_peak = 0;
 };
 
 // Never destroyed: the product's threads may still call in while the process exits.
 std::mutex& driver_lock = *new std::mutex;
 Ranges &device_memory = *new Ranges, &pinned_memory = *new Ranges;
-size_t allocated = 0;
+auto& pool_of = *new std::map<char*, Pool*>;
+size_t taken = 0, taken_by_others = 0;
 thread_local int contexts_entered = 0;
+
+size_t calls_until_fault = 0;
+Status fault = SUCCESS, lost = SUCCESS;
 
 struct Call : std::lock_guard<std::mutex> {
   Call() : lock_guard(driver_lock) {
@@ -76,25 +93,76 @@ struct Call : std::lock_guard<std::mutex> {
   }
 };
 
-Status enqueue(Stream* stream, std::function<void()> work) {
+// Called by each allocation, copy and launch.
+Status next_fault() {
+  if (lost || !calls_until_fault || --calls_until_fault) return lost;
+  if (fault == ILLEGAL_ADDRESS) lost = fault;
+  return fault;
+}
+
+size_t free_on_card() { return MEMORY - std::min(MEMORY, taken + taken_by_others); }
+
+// Kernels reach pinned memory too.
+void require(const void* start, size_t size, bool must_be_pinned) {
+  if (pinned_memory.has(start, size) || (!must_be_pinned && device_memory.has(start, size))) return;
+  fail("a copy or fill of memory that is freed, too short or not pinned");
+}
+
+Status enqueue(Stream* stream, std::function<void()> work, bool can_fail = true) {
   Call call;
   if (!stream) fail("work on the default stream");
+  if (Status status = can_fail ? next_fault() : lost) return status;
   stream->work.push_back(std::move(work));
   return SUCCESS;
 }
 
-Status copy(void* to, const Ranges& to_kind, const void* from, const Ranges& from_kind, size_t size,
-            Stream* stream) {
-  return enqueue(stream, [=, &to_kind, &from_kind] {
-    to_kind.require(to, size, "a copy to memory that is freed, too short or not pinned");
-    from_kind.require(from, size, "a copy from memory that is freed, too short or not pinned");
+enum class Pinned { Neither, Source, Target };
+
+Status copy(void* to, const void* from, size_t size, Pinned pinned, Stream* stream) {
+  return enqueue(stream, [=] {
+    require(to, size, pinned == Pinned::Target);
+    require(from, size, pinned == Pinned::Source);
     memcpy(to, from, size);
   });
+}
+
+Status allocate(char** address, size_t size, Pool* pool) {
+  Call call;
+  if (Status status = next_fault()) return status;
+  size_t growth = pool ? std::max(pool->used + size, pool->reserved) - pool->reserved : size;
+  if (growth > free_on_card() || (pool && pool->used + size > pool->most)) return OUT_OF_MEMORY;
+  taken += growth;
+  *address = reinterpret_cast<char*>(emulator::map_guarded(size, 32));
+  if (pool) {
+    pool_of[*address] = pool;
+    pool->used += size;
+    pool->reserved_peak = std::max(pool->reserved_peak, pool->reserved += growth);
+  }
+  return device_memory[*address] = size, SUCCESS;
 }
 
 }  // namespace
 
 extern "C" {
+
+// Makes the allocation, copy or launch that is `calls` from now fail with `status`, and returns how
+// many were left before the last such fault. An illegal address loses the context.
+size_t emulator_fail_after(size_t calls, Status status) {
+  std::lock_guard<std::mutex> lock(driver_lock);
+  return fault = status, std::exchange(calls_until_fault, calls);
+}
+
+// Lets another program hold all of the card but `bytes`.
+void emulator_leave_free(size_t bytes) {
+  std::lock_guard<std::mutex> lock(driver_lock);
+  taken_by_others = MEMORY - std::min(MEMORY, taken + bytes);
+}
+
+// The allocations and pinned blocks that are alive.
+size_t emulator_blocks() {
+  std::lock_guard<std::mutex> lock(driver_lock);
+  return device_memory.size() + pinned_memory.size();
+}
 
 Status cuInit(unsigned) { return SUCCESS; }
 Status cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
@@ -117,7 +185,7 @@ Status cuDeviceGetAttribute(int* value, int attribute, int) {
   return known.count(attribute) ? (*value = known.at(attribute), SUCCESS) : INVALID_VALUE;
 }
 
-Status cuDevicePrimaryCtxRetain(void** context, int) { return *context = &allocated, SUCCESS; }
+Status cuDevicePrimaryCtxRetain(void** context, int) { return *context = &taken, SUCCESS; }
 Status cuCtxPushCurrent_v2(void*) { return contexts_entered++, SUCCESS; }
 Status cuCtxPopCurrent_v2(void**) { return contexts_entered--, SUCCESS; }
 
@@ -127,15 +195,20 @@ Status cuStreamCreate(Stream** stream, unsigned) {
 }
 Status cuStreamSynchronize(Stream* stream) {
   Call call;
-  return stream->run_until(stream->enqueued()), SUCCESS;
+  return lost ? lost : (stream->run_until(stream->enqueued()), SUCCESS);
 }
 Status cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
-  return enqueue(stream, [recorded = *event] { recorded.wait(); });
+  return enqueue(
+      stream, [recorded = *event] { recorded.wait(); }, false);
 }
 
 Status cuEventCreate(Event** event, unsigned) {
   Call call;
   return *event = new Event, SUCCESS;
+}
+Status cuEventDestroy_v2(Event* event) {
+  Call call;
+  return delete event, SUCCESS;
 }
 Status cuEventRecord(Event* event, Stream* stream) {
   Call call;
@@ -143,28 +216,28 @@ Status cuEventRecord(Event* event, Stream* stream) {
 }
 Status cuEventSynchronize(Event* event) {
   Call call;
-  return event->wait(), SUCCESS;
+  return lost ? lost : (event->wait(), SUCCESS);
 }
 Status cuEventQuery(Event* event) {
   Call call;
+  if (lost) return lost;
   bool pending = event->stream && event->stream->done < event->position;
   if (pending && !event->asked) return event->asked = true, NOT_READY;
   return event->wait(), SUCCESS;
 }
 
-Status cuMemAlloc_v2(char** address, size_t size) {
+Status cuMemGetInfo_v2(size_t* free, size_t* total) {
   Call call;
-  if (size > MEMORY - allocated) return OUT_OF_MEMORY;
-  allocated += size;
-  *address = reinterpret_cast<char*>(emulator::map_guarded(size, 32));
-  return device_memory[*address] = size, SUCCESS;
+  return *free = free_on_card(), *total = MEMORY, lost;
 }
+Status cuMemAlloc_v2(char** address, size_t size) { return allocate(address, size, nullptr); }
 Status cuMemFree_v2(char* address) {
   Call call;
   auto freed = device_memory.extract(address);
   if (!freed) fail("a free of what was not allocated");
-  allocated -= freed.mapped();
-  return emulator::unmap_guarded(address, freed.mapped()), SUCCESS;
+  auto pooled = pool_of.extract(address);
+  (pooled ? pooled.mapped()->used : taken) -= freed.mapped();
+  return emulator::unmap_guarded(address, freed.mapped()), lost;
 }
 Status cuMemGetAddressRange_v2(char** start, size_t* size, char* address) {
   Call call;
@@ -173,35 +246,64 @@ Status cuMemGetAddressRange_v2(char** start, size_t* size, char* address) {
   --found, *start = found->first, *size = found->second;
   return address < *start + *size ? SUCCESS : NOT_FOUND;
 }
-Status cuMemPoolCreate(void** pool, const void*) { return *pool = &device_memory, SUCCESS; }
-Status cuMemPoolSetAttribute(void*, int, void*) { return SUCCESS; }
-Status cuMemPoolTrimTo(void*, size_t) { return SUCCESS; }
-Status cuMemAllocFromPoolAsync(char** address, size_t size, void*, Stream*) {
-  return cuMemAlloc_v2(address, size);
+
+enum { MAX_SIZE_OFFSET = 24, RESERVED = 5, RESERVED_PEAK = 6 };
+Status cuMemPoolCreate(Pool** pool, const char* properties) {
+  size_t most;
+  memcpy(&most, properties + MAX_SIZE_OFFSET, sizeof most);
+  return *pool = new Pool{most ? most : MEMORY}, SUCCESS;
+}
+Status cuMemPoolSetAttribute(Pool* pool, int attribute, void*) {
+  Call call;
+  if (attribute == RESERVED_PEAK) pool->reserved_peak = 0;
+  return SUCCESS;
+}
+Status cuMemPoolGetAttribute(Pool* pool, int attribute, size_t* value) {
+  Call call;
+  if (attribute != RESERVED && attribute != RESERVED_PEAK) return INVALID_VALUE;
+  return *value = attribute == RESERVED ? pool->reserved : pool->reserved_peak, SUCCESS;
+}
+Status cuMemPoolTrimTo(Pool* pool, size_t kept) {
+  Call call;
+  size_t released = pool->reserved - std::clamp(kept, pool->used, pool->reserved);
+  return pool->reserved -= released, taken -= released, lost;
+}
+Status cuMemPoolDestroy(Pool* pool) {
+  if (pool->used) fail("a pool is destroyed under its allocations");
+  return cuMemPoolTrimTo(pool, 0), delete pool, SUCCESS;
+}
+Status cuMemAllocFromPoolAsync(char** address, size_t size, Pool* pool, Stream*) {
+  return allocate(address, size, pool);
 }
 Status cuMemFreeAsync(char* address, Stream* stream) {
   return cuStreamSynchronize(stream), cuMemFree_v2(address);
 }
 Status cuMemHostRegister_v2(char* address, size_t size, unsigned) {
   Call call;
+  if (Status status = next_fault()) return status;
   return pinned_memory[address] = size, SUCCESS;
+}
+Status cuMemHostUnregister(char* address) {
+  Call call;
+  if (!pinned_memory.erase(address)) fail("an unpinning of what was not pinned");
+  return lost;
 }
 Status cuMemHostGetDevicePointer_v2(char** on_device, char* address, unsigned) {
   return *on_device = address, SUCCESS;
 }
 
 Status cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
-  return copy(to, device_memory, from, pinned_memory, size, stream);
+  return copy(to, from, size, Pinned::Source, stream);
 }
 Status cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
-  return copy(to, pinned_memory, from, device_memory, size, stream);
+  return copy(to, from, size, Pinned::Target, stream);
 }
 Status cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
-  return copy(to, device_memory, from, device_memory, size, stream);
+  return copy(to, from, size, Pinned::Neither, stream);
 }
 Status cuMemsetD8Async(void* to, unsigned char byte, size_t size, Stream* stream) {
   return enqueue(stream, [=] {
-    device_memory.require(to, size, "a fill of memory that is freed or too short");
+    require(to, size, false);
     memset(to, byte, size);
   });
 }

@@ -91,6 +91,8 @@ int nvrtcCompileProgram(Program* program, int, const char* const*) {
 
 int nvrtcGetCUBINSize(Program* program, size_t* size) { return *size = program->cubin.size(), 0; }
 int nvrtcGetCUBIN(Program* program, char* to) { return program->cubin.copy(to, ~size_t(0)), 0; }
+int nvrtcGetPTXSize(Program* program, size_t* size) { return nvrtcGetCUBINSize(program, size); }
+int nvrtcGetPTX(Program* program, char* to) { return nvrtcGetCUBIN(program, to); }
 int nvrtcGetProgramLogSize(Program* program, size_t* size) {
   return *size = program->log.size(), 0;
 }

@@ -25,6 +25,7 @@ use self::distinct::by_distinct_values;
 use self::functions::{Outcome, Reductions, Source};
 use super::DeviceBatchStream;
 use super::operator::{Flow, Operator, Run};
+use super::spill::State;
 use crate::array::{DeviceArray, DeviceBatch, Layout};
 use crate::compute::concat::{self, detach};
 use crate::compute::expr::{Program, as_key};
@@ -165,19 +166,35 @@ impl Aggregate {
         DeviceBatch::upload_on(stream, &row)
     }
 
-    async fn aggregate(self: Arc<Self>, run: Run) -> Result<Option<DeviceBatch>> {
-        let (first, again) = (Arc::clone(&self), Arc::clone(&self));
+    async fn aggregate(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
+        let (first, again, keys) = (Arc::clone(&self), Arc::clone(&self), self.keys.len());
         let parts = run.map(run.all_partitions(0)?, move |run, stream, batch| {
             first.reduce_rows(run, stream, &batch)
         });
-        let merge = move |_: &Run, stream: &Stream, parts| again.reduce_again(stream, &parts);
-        let groups = run.merge(parts, true, merge).await?;
-        let finish = move |run: &Run, stream: &Stream| match groups {
-            Some(groups) => self.finish(run, stream, &groups).map(Some),
-            None if self.keys.is_empty() => self.of_nothing(run, stream).map(Some),
-            None => Ok(None),
+        let mut state =
+            State::new(&run).shrunk_by(move |_, stream, parts| again.reduce_again(stream, &parts));
+        if keys > 0 {
+            state = state.with_keys(move |_, _, parts| Ok(parts.columns()[..keys].to_vec()));
+        }
+        let finish = move |parts, _| Arc::clone(&self).finish_all(run.clone(), parts);
+        state.hold(parts).await?.in_turns(None, finish).await
+    }
+
+    /// The output for a partial result, if there is one, that has all the rows of its groups.
+    async fn finish_all(
+        self: Arc<Self>,
+        run: Run,
+        mut parts: Vec<DeviceBatch>,
+    ) -> Result<DeviceBatchStream> {
+        let groups = match parts.pop() {
+            Some(all) => {
+                run.job(move |run, stream| self.finish(run, stream, &all))
+                    .await?
+            }
+            None if self.keys.is_empty() => run.job(move |run, s| self.of_nothing(run, s)).await?,
+            None => return Ok(stream::empty().boxed()),
         };
-        run.job(finish).await
+        Ok(stream::iter([Ok(groups)]).boxed())
     }
 }
 
@@ -239,9 +256,6 @@ impl Operator for Aggregate {
     }
 
     fn execute(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
-        let batches = self
-            .aggregate(run)
-            .map_ok(|groups| stream::iter(groups.map(Ok)));
-        Ok(batches.try_flatten_stream().boxed())
+        Ok(self.aggregate(run).try_flatten_stream().boxed())
     }
 }

@@ -15,6 +15,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter, build_join_schema};
+use futures::channel::oneshot::Sender;
 use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use itertools::Itertools;
 
@@ -22,6 +23,7 @@ use self::table::{Probed, Table};
 use super::DeviceBatchStream;
 use super::filter::Predicate;
 use super::operator::{Flow, Operator, Run, non_empty};
+use super::spill::State;
 use crate::array::DeviceBatch;
 use crate::compute::concat::{self, concat, detach};
 use crate::compute::expr::{Program, as_key};
@@ -48,6 +50,8 @@ pub(crate) struct Join {
     dynamic_filter: Option<Arc<DynamicFilterPhysicalExpr>>,
     /// Whether the build side is too small to wait for the bounds of the joins above.
     has_small_build: bool,
+    /// Whether the query relies on the output being in the order of the probe side.
+    pub(crate) is_order_needed: bool,
 }
 
 /// A condition that pairs with equal keys must also meet.
@@ -119,6 +123,7 @@ impl Join {
             is_null_aware: false,
             dynamic_filter: None,
             has_small_build: false,
+            is_order_needed: false,
         })
     }
 
@@ -161,13 +166,42 @@ impl Join {
         let kept = run.map(build_run.all_partitions(0)?, |_, stream, batch| {
             detach(stream, &batch)
         });
-        let kept: Vec<DeviceBatch> = kept.try_collect().await?;
+        let held = self.state(&run).hold(kept).await?;
+        // One turn's keys say nothing of the others'.
+        let mut bounds_unknown = bounds_unknown.filter(|_| held.is_whole());
+        let join = move |kept, probe_batches| {
+            Arc::clone(&self).join(run.clone(), kept, probe_batches, bounds_unknown.take())
+        };
+        held.in_turns(Some(probe_batches), join).await
+    }
+
+    /// The build side. Both sides can be split by their keys, unless that would change the output.
+    fn state(self: &Arc<Self>, run: &Run) -> State {
+        let (state, build, probe) = (State::new(run), Arc::clone(self), Arc::clone(self));
+        if self.on.is_empty() || self.is_null_aware || self.is_order_needed {
+            return state;
+        }
+        state
+            .with_keys(move |run, s, rows| build.build_keys.evaluate(s, &rows, &run.on_host))
+            .with_keys(move |run, s, rows| probe.probe_keys.evaluate(s, &rows, &run.on_host))
+    }
+
+    /// The output for some keys, or all. The probe side's scans are told of them only if they wait
+    /// for `bounds_unknown` to be dropped.
+    async fn join(
+        self: Arc<Self>,
+        run: Run,
+        kept: Vec<DeviceBatch>,
+        probe_batches: DeviceBatchStream,
+        bounds_unknown: Option<Sender<()>>,
+    ) -> Result<DeviceBatchStream> {
+        let publishes = bounds_unknown.is_some();
         if kept.is_empty() && !self.keeps_lone_probe_rows() {
             return Ok(stream::empty().boxed());
         }
         let build = move |run: &Run, stream: &Stream| {
             let rows = stream.scope(move || concat(stream, &run.input_schema(0), &kept))?;
-            Table::try_new(self, run, stream, rows).map(Arc::new)
+            Table::try_new(self, run, stream, rows, publishes).map(Arc::new)
         };
         let table = run.clone().job(build).await?;
         drop(bounds_unknown);

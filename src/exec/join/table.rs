@@ -62,11 +62,14 @@ impl Table {
         run: &Run,
         stream: &Stream,
         rows: DeviceBatch,
+        publishes: bool,
     ) -> Result<Self> {
         let count = rows.num_rows();
         let keys = join.build_keys.evaluate(stream, &rows, &run.on_host)?;
         let groups = Groups::try_new(stream, &keys, count)?;
-        bounds::publish(&join, stream, &keys, count)?;
+        if publishes {
+            bounds::publish(&join, stream, &keys, count)?;
+        }
         let makes_pairs = join.residual.is_some() || join.only_side().is_none();
         let flags = if join.residual.is_some() {
             count

@@ -25,7 +25,8 @@ use itertools::Itertools;
 
 pub(super) use self::run::{Gate, Run, non_empty};
 use super::{DeviceBatchStream, DeviceExec, GpuScanExec, download, execute_on_device};
-use crate::device::{Device, Module, is_too_large};
+use crate::device::{Device, Module, Share, is_too_large};
+use crate::options::{GpuMode, GpuOptions};
 
 /// How an operator's output comes from its inputs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -118,12 +119,14 @@ impl OperatorExec {
         device.prepare(modules_of(&self)).await?;
         let counter = |name| MetricBuilder::new(&self.metrics).counter(name, partition);
         let run = Run {
-            device,
+            share: Share::of(&device, &context)?,
             ordinal: self.ordinal,
             inputs: self.inputs.clone(),
             schema: self.schema(),
             context: Arc::clone(&context),
             partition,
+            partitions: self.properties.partitioning.partition_count(),
+            metrics: self.metrics.clone(),
             gate,
             elapsed: MetricBuilder::new(&self.metrics).elapsed_compute(partition),
             on_host: counter("batches_evaluated_on_host"),
@@ -141,16 +144,26 @@ impl OperatorExec {
                 drop(batches);
                 log::warn!("{} starts again on the host: {error}", self.name());
                 restarts.add(1);
-                execute_on_device(self.on_host()?.as_ref(), 0, context, self.ordinal)
+                let plan = self.on_host("the GPU ran out of memory")?;
+                execute_on_device(plan.as_ref(), 0, context, self.ordinal)
             }
             Err(error) => Err(error),
         }
     }
 
-    /// A fresh plan for the same rows, in one partition, that uses no device memory.
-    fn on_host(&self) -> Result<Arc<dyn ExecutionPlan>> {
+    /// Whether DataFusion's plan can give a partition's rows in its place.
+    fn has_stand_in(&self) -> bool {
+        self.properties.partitioning.partition_count() == 1
+            || Arc::ptr_eq(&self.properties, self.original.properties())
+    }
+
+    /// A fresh plan that uses no device memory, for an operator that [has one](Self::has_stand_in).
+    fn on_host(&self, reason: &str) -> Result<Arc<dyn ExecutionPlan>> {
         let plan = reset_plan_states(Arc::clone(&self.original))?;
-        let plan = GpuScanExec::all_on_host(plan, "the GPU ran out of memory")?;
+        let plan = GpuScanExec::all_on_host(plan, reason)?;
+        if self.properties.partitioning.partition_count() > 1 {
+            return Ok(plan);
+        }
         Ok(match plan.output_ordering().cloned() {
             Some(order) => Arc::new(SortPreservingMergeExec::new(order, plan)),
             None => Arc::new(CoalescePartitionsExec::new(plan)),
@@ -239,6 +252,13 @@ impl ExecutionPlan for OperatorExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
+        // The card may have been lost since planning.
+        if GpuOptions::of(context.session_config().options()).mode == GpuMode::Auto
+            && let Some(missing) = Device::known_missing(self.ordinal)
+            && self.has_stand_in()
+        {
+            return self.on_host(&missing)?.execute(partition, context);
+        }
         let batches = self.execute_on_device(partition, Arc::clone(&context))?;
         let stream =
             RecordBatchStreamAdapter::new(self.schema(), download(self, batches, &context));

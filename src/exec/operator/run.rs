@@ -3,11 +3,11 @@
 use std::future::ready;
 use std::sync::Arc;
 
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::execution::TaskContext;
-use datafusion::physical_plan::metrics::{Count, Time};
+use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet, Time};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use futures::future::{BoxFuture, Shared};
 use futures::stream::{self, BoxStream};
@@ -16,13 +16,18 @@ use itertools::Itertools;
 
 use super::OperatorExec;
 use crate::array::{DeviceArray, DeviceBatch};
-use crate::compute::concat::concat;
-use crate::compute::values::Kind;
-use crate::device::{Device, Stream, join};
-use crate::exec::{DeviceBatchStream, execute_on_device};
+use crate::compute::concat::{concat, is_flat};
+use crate::device::{Share, Stream, join};
+use crate::exec::{DeviceBatchStream, GpuScanExec, execute_on_device};
 
 /// A job waits for its counts, so several are needed to keep the card busy.
 const JOBS_IN_FLIGHT: usize = 6;
+/// How many of an input's partitions are read at once, with a small share and with a large one.
+const PARTITIONS_AT_ONCE: (usize, usize) = (3, 24);
+/// A batch is not cut below so many rows, however small the limit.
+const LEAST_BATCH_ROWS: usize = 256;
+/// A guess at a string's view and bytes, and at the scratch for a row.
+const VARYING_BYTES: usize = 32;
 /// A batch that an operator makes is at most this many of the host's: 4M rows by default.
 const HOST_BATCHES: usize = 512;
 const MOST_COALESCED: usize = 16;
@@ -32,11 +37,14 @@ pub(crate) type Gate = Shared<BoxFuture<'static, ()>>;
 
 #[derive(Clone)]
 pub(crate) struct Run {
-    pub(super) device: Arc<Device>,
+    pub(in crate::exec) share: Arc<Share>,
     pub(super) ordinal: usize,
     pub(super) inputs: Vec<Arc<dyn ExecutionPlan>>,
-    pub(super) context: Arc<TaskContext>,
+    pub(in crate::exec) context: Arc<TaskContext>,
     pub(super) partition: usize,
+    /// How many the output has, each with a run of its own.
+    pub(super) partitions: usize,
+    pub(in crate::exec) metrics: ExecutionPlanMetricsSet,
     /// What the scans below wait for.
     pub(crate) gate: Option<Gate>,
     /// The time that its jobs take.
@@ -51,7 +59,16 @@ impl Run {
     /// The rows of a full batch.
     pub(crate) fn batch_rows(&self) -> usize {
         let host_rows = self.context.session_config().batch_size();
-        host_rows.saturating_mul(HOST_BATCHES).min(1 << 24)
+        let most = host_rows.saturating_mul(HOST_BATCHES).min(1 << 24);
+        most.min(self.rows_within_share(&self.schema))
+    }
+
+    /// The most rows of `schema` that one job should take or make.
+    fn rows_within_share(&self, schema: &Schema) -> usize {
+        let widths = schema.fields().iter();
+        let widths = widths.map(|f| f.data_type().primitive_width().unwrap_or(VARYING_BYTES));
+        let row_bytes = VARYING_BYTES + widths.sum::<usize>();
+        (self.share.batch_bytes() / row_bytes).max(LEAST_BATCH_ROWS)
     }
 
     pub(crate) fn input_schema(&self, input: usize) -> SchemaRef {
@@ -60,7 +77,7 @@ impl Run {
 
     /// A batch of the output.
     pub(crate) fn output(&self, columns: Vec<DeviceArray>, rows: usize) -> Result<DeviceBatch> {
-        let (device, schema) = (Arc::clone(&self.device), Arc::clone(&self.schema));
+        let (device, schema) = (Arc::clone(self.share.device()), Arc::clone(&self.schema));
         DeviceBatch::try_new(device, schema, columns, rows)
     }
 
@@ -69,12 +86,22 @@ impl Run {
         self.partition(0, self.partition)
     }
 
-    /// All of an input's partitions at once. The rows of each stay in their order.
+    /// All of an input's partitions side by side. The rows of each stay in their order. They start
+    /// at once, unless what they read ahead might crowd the query's share.
     pub(crate) fn all_partitions(&self, input: usize) -> Result<DeviceBatchStream> {
-        let count = self.inputs[input].output_partitioning().partition_count();
-        let partitions = (0..count).map(|index| self.partition(input, index).map(in_background));
-        let partitions: Vec<_> = partitions.try_collect()?;
-        Ok(stream::select_all(partitions).boxed())
+        let plan = self.inputs[input].as_ref();
+        let count = plan.output_partitioning().partition_count();
+        let partitions: Vec<_> = (0..count)
+            .map(|index| self.partition(input, index))
+            .try_collect()?;
+        let at_once = self
+            .share
+            .at_once(PARTITIONS_AT_ONCE.0, PARTITIONS_AT_ONCE.1);
+        if file_bytes(plan) <= self.share.bytes() / 4 {
+            return Ok(stream::select_all(partitions.into_iter().map(in_background)).boxed());
+        }
+        let started = stream::iter(partitions).map(in_background);
+        Ok(started.flatten_unordered(at_once).boxed())
     }
 
     fn partition(&self, input: usize, index: usize) -> Result<DeviceBatchStream> {
@@ -96,86 +123,102 @@ impl Run {
         self,
         work: impl FnOnce(&Run, &Stream) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let device = Arc::clone(&self.device);
+        let share = Arc::clone(&self.share);
         let timed = move |stream: &Stream| {
             let _timer = self.elapsed.timer();
             let output = work(&self, stream)?;
             stream.wait().map(|()| output)
         };
-        device.run(timed).await
+        share.run(timed).await
     }
 
     /// The results of `work` on each batch, in order. Small batches are joined first, since a job's
-    /// launches cost the same however few its rows.
+    /// launches cost the same however few its rows, and those too large for the share are cut.
     pub(crate) fn map<T: Send + 'static>(
         &self,
         batches: DeviceBatchStream,
         work: impl Fn(&Run, &Stream, DeviceBatch) -> Result<T> + Send + Sync + 'static,
     ) -> BoxStream<'static, Result<T>> {
-        let groups = coalesce(batches, self.batch_rows() / MOST_COALESCED);
-        let (run, work) = (self.clone(), Arc::new(work));
-        let start = move |group: Vec<DeviceBatch>| {
-            let work = Arc::clone(&work);
-            run.clone().job(move |run, stream| {
-                let batch = concat(stream, &group[0].schema(), &group)?;
-                work(run, stream, batch)
-            })
-        };
-        // Not `try_buffered`, which would report an input's error ahead of the rows before it.
-        let jobs = groups.map(move |group| {
-            let job = group.map(&start);
-            async { job?.await }
+        let run = self.clone();
+        let pieces = batches.map_ok(move |batch| {
+            let rows = batch.num_rows();
+            let count = rows.div_ceil(2 * run.rows_within_share(&batch.schema()));
+            let each = rows.div_ceil(count.max(1)).max(1);
+            let starts = (0..rows).step_by(each);
+            stream::iter(starts.map(move |at| Ok(batch.slice(at, each.min(rows - at)))))
         });
-        jobs.buffered(JOBS_IN_FLIGHT).boxed()
+        // A filtered batch may hold on to all the pages that its strings were decoded in.
+        let most = self.share.at_once(MOST_COALESCED / 4, MOST_COALESCED);
+        let enough = self.batch_rows() / MOST_COALESCED;
+        let groups = coalesce(pieces.try_flatten().boxed(), enough, most);
+        self.each(groups, move |run, stream, group| {
+            let batch = concat(stream, &group[0].schema(), &group)?;
+            drop(group);
+            work(run, stream, batch)
+        })
     }
 
-    /// Brings all of `parts` together with `merge`, which must take its own results as parts. With
-    /// `is_shrinking`, that is also done along the way, each time the rows have doubled.
-    pub(crate) async fn merge(
+    /// The results of a job for each of `items`, in order.
+    pub(crate) fn each<I: Send + 'static, T: Send + 'static>(
         &self,
-        mut parts: DeviceBatchStream,
-        is_shrinking: bool,
-        merge: impl Fn(&Run, &Stream, DeviceBatch) -> Result<DeviceBatch> + Clone + Send + 'static,
-    ) -> Result<Option<DeviceBatch>> {
-        let merge_all = async |held: Vec<DeviceBatch>| {
-            let merge = merge.clone();
-            let job = move |run: &Run, stream: &Stream| {
-                let all = stream.scope(move || concat(stream, &held[0].schema(), &held))?;
-                merge(run, stream, all)
-            };
-            self.clone().job(job).await
+        items: BoxStream<'static, Result<I>>,
+        work: impl Fn(&Run, &Stream, I) -> Result<T> + Send + Sync + 'static,
+    ) -> BoxStream<'static, Result<T>> {
+        let (run, work) = (self.clone(), Arc::new(work));
+        let start = move |item: I| {
+            let work = Arc::clone(&work);
+            run.clone().job(move |run, stream| work(run, stream, item))
         };
-        let (mut held, mut rows, mut most_rows) = (Vec::new(), 0, 4 * self.batch_rows());
-        while let Some(part) = parts.try_next().await? {
-            rows += part.num_rows();
-            held.push(part);
-            if is_shrinking && rows > most_rows && held.len() > 1 {
-                held = vec![merge_all(held).await?];
-                rows = held[0].num_rows();
-                most_rows = most_rows.max(2 * rows);
-            }
-        }
-        match held.len() {
-            0 => Ok(None),
-            1 if is_shrinking => Ok(held.pop()),
-            _ => merge_all(held).await.map(Some),
-        }
+        // Not `try_buffered`, which would report an input's error ahead of the rows before it.
+        let jobs = items.map(move |item| {
+            let job = item.map(&start);
+            async { job?.await }
+        });
+        let least = (JOBS_IN_FLIGHT * 2 / 3).div_ceil(self.partitions);
+        let at_once = self.share.at_once(least, JOBS_IN_FLIGHT);
+        jobs.buffered(at_once).boxed()
     }
+
+    /// What `work` makes of `batches`, of which there must be some, as one.
+    pub(crate) async fn merge<T: Send + 'static>(
+        &self,
+        batches: Vec<DeviceBatch>,
+        work: impl FnOnce(&Run, &Stream, DeviceBatch) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let job = move |run: &Run, stream: &Stream| {
+            let all = stream.scope(move || concat(stream, &batches[0].schema(), &batches))?;
+            work(run, stream, all)
+        };
+        self.clone().job(job).await
+    }
+}
+
+/// The size of the files that `plan` reads. What a query decodes of them is about as large.
+fn file_bytes(plan: &dyn ExecutionPlan) -> usize {
+    let Some(scan) = plan.downcast_ref::<GpuScanExec>() else {
+        let below = plan.children().into_iter();
+        return below.map(|child| file_bytes(child.as_ref())).sum();
+    };
+    let files = scan
+        .scan()
+        .config()
+        .file_groups
+        .iter()
+        .flat_map(|group| group.iter());
+    files.map(|file| file.effective_size() as usize).sum()
 }
 
 pub(crate) fn non_empty(batches: DeviceBatchStream) -> DeviceBatchStream {
     batches.try_filter(|b| ready(b.num_rows() > 0)).boxed()
 }
 
-/// Groups neighbouring batches of flat columns until they have `enough` rows.
+/// Groups neighbouring batches of flat columns until they have `enough` rows, or are `most`.
 fn coalesce(
     batches: DeviceBatchStream,
     enough: usize,
+    most: usize,
 ) -> BoxStream<'static, Result<Vec<DeviceBatch>>> {
-    let is_small = move |batch: &DeviceBatch| {
-        let is_flat = |column: &DeviceArray| Kind::of(column.data_type()).is_ok();
-        batch.num_rows() < enough && batch.columns().iter().all(is_flat)
-    };
+    let is_small = move |batch: &DeviceBatch| batch.num_rows() < enough && is_flat(batch);
     let mut held: Vec<DeviceBatch> = Vec::new();
     let groups = batches
         .map(Some)
@@ -185,7 +228,7 @@ fn coalesce(
                 Some(Ok(batch)) if is_small(&batch) => {
                     held.push(batch);
                     let rows: usize = held.iter().map(DeviceBatch::num_rows).sum();
-                    (rows >= enough || held.len() == MOST_COALESCED, None)
+                    (rows >= enough || held.len() == most, None)
                 }
                 other => (true, other.map(|next| next.map(|batch| vec![batch]))),
             };

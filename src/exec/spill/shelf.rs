@@ -1,0 +1,151 @@
+//! Rows that wait on the host: in memory while DataFusion's pool allows, and then on disk.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use datafusion::common::Result;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::execution::spill_file::SpillFile;
+use datafusion::physical_plan::SpillManager;
+use datafusion::physical_plan::metrics::{Count, MetricBuilder, SpillMetrics};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use itertools::izip;
+
+use super::Size;
+use crate::array::DeviceBatch;
+use crate::compute::concat::{concat, is_flat};
+use crate::device::{HostClaim, Stream};
+use crate::exec::DeviceBatchStream;
+use crate::exec::operator::Run;
+
+const NAME: &str = "GPU state on the host";
+/// Enough for the link's full speed, and little enough that several are on their way.
+const MOST_UPLOAD_BYTES: usize = 64 << 20;
+
+pub(super) type HostBatches = BoxStream<'static, Result<RecordBatch>>;
+
+/// Appends a batch to a file, or without one, ends and returns the file.
+type Writer = Box<dyn FnMut(Option<&RecordBatch>) -> Result<Option<Arc<dyn SpillFile>>> + Send>;
+
+/// Where one operator's shelves are.
+#[derive(Clone)]
+pub(super) struct Store {
+    run: Run,
+    reservation: Arc<MemoryReservation>,
+    on_disk: SpillMetrics,
+    bytes_to_host: Count,
+    /// How often rows have come back to be worked on.
+    pub(super) turns: Count,
+}
+
+/// Batches that come back in the order in which they were put.
+pub(super) struct Shelf {
+    store: Store,
+    in_memory: Vec<(RecordBatch, HostClaim)>,
+    on_disk: Option<(SpillManager, Writer)>,
+    pub(super) size: Size,
+}
+
+impl Store {
+    pub(super) fn new(run: &Run) -> Self {
+        let consumer = MemoryConsumer::new(NAME).with_can_spill(true);
+        let counter = |name| MetricBuilder::new(&run.metrics).global_counter(name);
+        Self {
+            run: run.clone(),
+            reservation: Arc::new(consumer.register(run.context.memory_pool())),
+            on_disk: SpillMetrics::new(&run.metrics, 0),
+            bytes_to_host: counter("bytes_to_host"),
+            turns: counter("turns"),
+        }
+    }
+
+    pub(super) fn shelf(&self) -> Shelf {
+        Shelf {
+            store: self.clone(),
+            in_memory: Vec::new(),
+            on_disk: None,
+            size: Size::default(),
+        }
+    }
+
+    /// Whether what memory has no room for can go to disk.
+    pub(super) fn has_disk(&self) -> bool {
+        let runtime = self.run.context.runtime_env();
+        runtime.disk_manager.tmp_files_enabled()
+    }
+}
+
+impl Shelf {
+    /// May block on the disk.
+    pub(super) fn put(&mut self, batch: RecordBatch) -> Result<()> {
+        let (store, bytes) = (&self.store, batch.get_array_memory_size());
+        self.size = self.size.plus(Size::of_host(&batch));
+        store.bytes_to_host.add(bytes);
+        let (_, write) = match &mut self.on_disk {
+            Some(on_disk) => on_disk,
+            none => {
+                if let Ok(claim) = HostClaim::for_rows(bytes, &store.reservation) {
+                    self.in_memory.push((batch, claim));
+                    return Ok(());
+                }
+                let (runtime, metrics) = (store.run.context.runtime_env(), store.on_disk.clone());
+                let spills = SpillManager::new(runtime, metrics, batch.schema());
+                let mut file = spills.create_in_progress_file(NAME)?;
+                let write = move |batch: Option<&RecordBatch>| match batch {
+                    Some(batch) => file.append_batch(batch).map(|_| None),
+                    None => file.finish(),
+                };
+                none.insert((spills, Box::new(write)))
+            }
+        };
+        write(Some(&batch)).map(drop)
+    }
+
+    pub(super) fn read(self) -> HostBatches {
+        let in_memory = stream::iter(self.in_memory).map(|(batch, _)| Ok(batch));
+        let files = stream::iter(self.on_disk).map(|(spills, mut write)| {
+            let read = |file| spills.read_spill_as_stream_unbuffered(file, None);
+            write(None).map(|file| stream::iter(file.map(read)).try_flatten())
+        });
+        in_memory.chain(files.try_flatten()).boxed()
+    }
+}
+
+/// Brings the rows between `cuts` to the host, and calls `put` with each range's place and rows.
+pub(super) fn put_between(
+    stream: &Stream,
+    batch: &DeviceBatch,
+    cuts: &[usize],
+    mut put: impl FnMut(usize, RecordBatch) -> Result<()>,
+) -> Result<()> {
+    for (place, batches) in izip!(0.., batch.download_between(stream, cuts)?) {
+        batches.into_iter().try_for_each(|rows| put(place, rows))?;
+    }
+    Ok(())
+}
+
+/// The rows of `shelves` on the device again, in batches of a good size.
+pub(super) fn bring_back(run: &Run, shelves: Vec<Shelf>) -> DeviceBatchStream {
+    let enough = run.share.batch_bytes().min(MOST_UPLOAD_BYTES);
+    let pieces = stream::iter(shelves).flat_map(Shelf::read).fuse();
+    let groups = stream::try_unfold(pieces, move |mut pieces| async move {
+        let (mut group, mut bytes) = (Vec::new(), 0);
+        while bytes < enough
+            && let Some(piece) = pieces.try_next().await?
+        {
+            bytes += piece.get_array_memory_size();
+            group.push(piece);
+        }
+        Ok((!group.is_empty()).then_some((group, pieces)))
+    });
+    let uploaded = run.each(groups.boxed(), |_, stream, group| {
+        let pieces = DeviceBatch::upload_all(stream, &group)?;
+        match is_flat(&pieces[0]) {
+            true => Ok(vec![concat(stream, &group[0].schema(), &pieces)?]),
+            false => Ok(pieces),
+        }
+    });
+    let batches = uploaded.map_ok(|batches| stream::iter(batches).map(Ok));
+    batches.try_flatten().boxed()
+}
