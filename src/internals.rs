@@ -10,10 +10,11 @@ pub use crate::device::{
     Arena, DeviceBuffer, Grid, Header, Kernel, Lender, Module, Nvrtc, Ptr, Report, Stream,
 };
 pub use crate::exec::{DeviceBatchStream, MODULES, download, execute_on_device, output_device};
+pub use crate::format::parquet::Parquet;
 pub use crate::format::parquet::decode::{Fetched, LocatedSelection, OpenSelection, Piece};
-pub use crate::format::parquet::host::decode_on_host;
 pub use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
 pub use crate::format::selection::Selection;
+pub use crate::format::storage::MergedGap;
 #[cfg(feature = "vortex")]
 pub use crate::format::vortex::{Vortex, selection::VortexSelection};
 pub use crate::format::{Format, OnDevice, Piece as FormatPiece, VORTEX_ADVICE};

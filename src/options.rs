@@ -141,7 +141,7 @@ impl ExtensionOptions for GpuOptions {
             entry(
                 "direct_io",
                 &self.direct_io,
-                "Read local files for the GPU past the operating system's page cache.",
+                "Read local files past the operating system's page cache.",
             ),
         ]
     }

@@ -1,10 +1,13 @@
 //! File formats: from metadata to the rows worth reading, and from bytes to arrays.
 
+pub mod limits;
+pub mod local;
 pub mod nulls;
 pub mod parquet;
 pub mod read;
 pub mod selection;
 pub mod source;
+pub mod storage;
 #[cfg(feature = "vortex")]
 pub mod vortex;
 pub mod zones;
@@ -17,7 +20,9 @@ use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::physical_plan::metrics::Count;
 use futures::stream::BoxStream;
+use futures::{StreamExt, TryFutureExt, TryStreamExt};
 
+use self::read::in_file;
 use self::selection::{RowGroupSelection, Selection};
 use crate::array::DeviceBatch;
 use crate::device::{Header, Stream, source};
@@ -29,6 +34,9 @@ pub const VORTEX_ADVICE: &str = match cfg!(feature = "vortex") {
     true => "it is in the Vortex format, so name it *.vortex or use STORED AS VORTEX",
     false => "Vortex files need a build of datafusion-cuda with the `vortex` feature",
 };
+
+/// Batches in host memory.
+pub type HostBatches = BoxStream<'static, Result<RecordBatch>>;
 
 /// How a [`Selection`] of one format's files is decoded, on the host or on the device.
 ///
@@ -59,12 +67,33 @@ pub trait Format: Clone + Send + Sync + 'static {
     /// What the selected columns and rows of `group` will cost the device.
     fn size(selection: &Selection<Self>, group: &RowGroupSelection) -> Size;
 
-    /// The selected rows, by the format's own crate. The pages that it reads are added to `pages`.
-    fn decode_on_host(
+    /// Reads all the selected bytes, and returns their rows as the format's own crate decodes them.
+    /// The pages that it reads are added to `pages`.
+    fn read_for_host(
         selection: Selection<Self>,
         batch_size: usize,
         pages: Count,
-    ) -> BoxStream<'static, Result<RecordBatch>>;
+    ) -> impl Future<Output = Result<HostBatches>> + Send + 'static;
+
+    /// [`Format::read_for_host`], with errors that name the file.
+    fn start_on_host(
+        selection: Selection<Self>,
+        batch_size: usize,
+        pages: Count,
+    ) -> impl Future<Output = HostBatches> + Send + 'static {
+        async move {
+            let object = selection.object.clone();
+            let read = Self::read_for_host(selection, batch_size, pages).await;
+            let batches = futures::future::ready(read).try_flatten_stream();
+            batches.map_err(move |e| in_file(&object, e)).boxed()
+        }
+    }
+
+    /// The same as one stream.
+    fn decode_on_host(selection: Selection<Self>, batch_size: usize, pages: Count) -> HostBatches {
+        let started = Self::start_on_host(selection, batch_size, pages);
+        futures::stream::once(started).flatten().boxed()
+    }
 
     /// Asks the store for the selected bytes.
     fn open(selection: Selection<Self>) -> impl Future<Output = Result<Self::Opened>> + Send;

@@ -1,58 +1,69 @@
-//! Reads of one version of a file, and errors that name it.
+//! Versions of files, and errors that name them.
 
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::SystemTime;
 
-use bytes::Bytes;
-use datafusion::common::{DataFusionError, Result, exec_datafusion_err, exec_err};
-use object_store::{GetOptions, GetResult, ObjectMeta, ObjectStore};
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
+use object_store::ObjectMeta;
 
-/// Starts a read that fails if the file is no longer the version that `object` describes.
-pub async fn get_range(
-    store: &dyn ObjectStore,
-    object: &ObjectMeta,
-    range: Range<u64>,
-) -> Result<GetResult> {
-    // HTTP never matches a weak tag in `If-Match`.
-    let if_match = object.e_tag.clone().filter(|tag| !tag.starts_with("W/"));
-    let options = GetOptions {
-        range: Some(range.clone().into()),
-        if_match,
-        ..GetOptions::default()
-    };
-    match store.get_opts(&object.location, options).await {
-        Ok(result) if result.range == range => Ok(result),
-        Ok(result) => exec_err!(
-            "the file is cut off or damaged: it has {} bytes, and {range:?} are needed",
-            result.meta.size
-        ),
-        Err(object_store::Error::Precondition { .. }) => {
-            exec_err!("the file changed during the query")
-        }
-        Err(error) => Err(error.into()),
+use crate::device::join;
+
+/// What tells the contents of a file from others that its path has had.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Version {
+    size: u64,
+    modified: SystemTime,
+    e_tag: Option<String>,
+    /// Our listings give one to local files, and to those that have no strong ETag.
+    name: Option<String>,
+}
+
+/// The key for whatever is cached of `object`. DataFusion asks only for size and time, and stores
+/// keep time to the second.
+pub fn version(object: &ObjectMeta) -> Version {
+    Version {
+        size: object.size,
+        modified: object.last_modified.into(),
+        e_tag: object.e_tag.clone(),
+        name: object.version.clone(),
     }
 }
 
-/// The whole of [`get_range`], in host memory.
-pub async fn get_bytes(
-    store: &dyn ObjectStore,
-    object: &ObjectMeta,
-    range: Range<u64>,
-) -> Result<Bytes> {
-    if range.is_empty() {
-        return Ok(Bytes::new());
-    }
-    whole_bytes(get_range(store, object, range).await?).await
+/// The ETag, unless it is weak: that one may outlast a change, and never matches in `If-Match`.
+pub fn strong_tag(object: &ObjectMeta) -> Option<&str> {
+    object.e_tag.as_deref().filter(|tag| !tag.starts_with("W/"))
 }
 
-/// All the bytes that `answer` promises.
-pub async fn whole_bytes(answer: GetResult) -> Result<Bytes> {
-    let range = answer.range.clone();
-    let bytes = answer.bytes().await?;
-    if bytes.len() as u64 != range.end - range.start {
-        return exec_err!("the store sent {} bytes for {range:?}", bytes.len());
+/// Fails if a store that was asked for `listed` has `sent` another version. Not all heed `If-Match`.
+pub fn check_answer(listed: &ObjectMeta, sent: &ObjectMeta) -> Result<()> {
+    // Azure quotes its tags in headers only, and proxies weaken them.
+    fn bare_tag(object: &ObjectMeta) -> Option<&str> {
+        let tag = object.e_tag.as_ref()?;
+        Some(tag.trim_start_matches("W/").trim_matches('"'))
     }
-    Ok(bytes)
+    // Headers give whole seconds, and zero stands for none.
+    let second = |object: &ObjectMeta| Some(object.last_modified.timestamp()).filter(|it| *it != 0);
+    let tags = bare_tag(listed).zip(bare_tag(sent));
+    // Where the store has tags, the time may be a catalog's, and not the store's.
+    let times = second(listed).zip(second(sent));
+    let times = times.filter(|_| strong_tag(listed).or(strong_tag(sent)).is_none());
+    let is_same = listed.size == sent.size
+        && tags.is_none_or(|(listed, sent)| listed == sent)
+        && times.is_none_or(|(listed, sent)| listed == sent);
+    is_same.then_some(()).ok_or_else(changed)
+}
+
+/// The error for a file that is no longer the version that was listed.
+pub fn changed() -> DataFusionError {
+    exec_datafusion_err!("the file changed during the query")
+}
+
+/// Runs `work`, which may wait for a disk, off Tokio's workers.
+pub async fn off_workers<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    join(SpawnedTask::spawn_blocking(work)).await?
 }
 
 /// `error`, under the name of the file that caused it.

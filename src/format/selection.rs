@@ -1,19 +1,19 @@
 //! The rows and columns of one file that are to be decoded.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
-use object_store::{ObjectMeta, ObjectStore};
+use object_store::ObjectMeta;
 use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
 
 use super::Format;
+use super::storage::Storage;
 
 /// What survives pruning in one file, or in one partition's byte range of it.
 #[derive(Clone)]
 pub struct Selection<F: Format> {
     /// Where the file is.
-    pub store: Arc<dyn ObjectStore>,
+    pub store: Storage,
     /// The version of the file that `metadata` describes.
     pub object: ObjectMeta,
     /// The footer, and the Arrow types in which to decode.
@@ -66,7 +66,7 @@ impl<F: Format> Selection<F> {
     /// The same columns of other rows.
     pub fn with_row_groups(&self, row_groups: Vec<RowGroupSelection>) -> Self {
         Self {
-            store: Arc::clone(&self.store),
+            store: self.store.clone(),
             object: self.object.clone(),
             metadata: self.metadata.clone(),
             leaves: self.leaves.clone(),

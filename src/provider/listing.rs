@@ -5,12 +5,14 @@
 //!
 //! - Names that begin with `_` or `.` are not data.
 //! - The folder of a Delta or Iceberg table is refused.
-//! - Listings are not cached for ever, and a cached footer goes when its file's ETag changes.
-//! - A bad footer is an error that names its file.
+//! - Listings are not cached for ever, and a cached footer goes when its file's version changes.
+//! - A footer that is bad or past the limits is an error that names its file.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -26,14 +28,17 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt, future};
 use object_store::path::Path;
 use object_store::{
-    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
-    PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions,
+    CopyOptions, GetOptions, GetResult, GetResultPayload, ListResult, MultipartUpload, ObjectMeta,
+    ObjectStore, PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions,
 };
+use parking_lot::Mutex;
 use parquet::file::FOOTER_SIZE;
 use url::Url;
 
-use crate::format::parquet::footer::{check_tail, is_same_version};
-use crate::format::read::in_file;
+use super::local;
+use super::versions::{ensure_version, settle};
+use crate::format::parquet::footer::MetadataReads;
+use crate::format::read::{in_file, version};
 
 type StoreResult<T> = object_store::Result<T>;
 
@@ -107,17 +112,25 @@ impl ObjectStoreRegistry for CheckedStores {
     }
 
     fn get_store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
+        let inner = self.inner.get_store(url)?;
         Ok(Arc::new(CheckedStore {
-            inner: self.inner.get_store(url)?,
+            is_file_system: url.scheme() == "file" && local::is_file_system(inner.as_ref()),
+            is_web_server: matches!(url.scheme(), "http" | "https"),
+            metadata_reads: Arc::default(),
+            inner,
             footers: Arc::clone(&self.footers),
             scope: self.scope,
         }))
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 struct CheckedStore {
     inner: Arc<dyn ObjectStore>,
+    is_file_system: bool,
+    is_web_server: bool,
+    /// Of the files whose metadata DataFusion has read in part.
+    metadata_reads: Arc<Mutex<HashMap<Path, MetadataReads>>>,
     footers: Arc<FileMetadataCache>,
     scope: Scope,
 }
@@ -128,9 +141,14 @@ impl CheckedStore {
     }
 
     /// Readies DataFusion to read the footer of a file that it has just found.
-    fn found(&self, mut file: ObjectMeta) -> ObjectMeta {
+    async fn found(&self, mut file: ObjectMeta, listed_at: SystemTime) -> ObjectMeta {
+        if !self.covers(&file.location) {
+            return file;
+        }
+        settle(&file, self.is_web_server, listed_at).await;
+        ensure_version(&mut file);
         let cached = self.footers.get(&file.location);
-        if cached.is_some_and(|cached| !is_same_version(&cached.meta, &file)) {
+        if cached.is_some_and(|cached| version(&cached.meta) != version(&file)) {
             self.footers.remove(&file.location);
         }
         // It would refuse a shorter file unread and unnamed. This way, the read says what is wrong.
@@ -140,10 +158,10 @@ impl CheckedStore {
         file
     }
 
-    /// `file` as it should be listed under `folder`, if at all.
-    fn listed(&self, folder: &Path, file: ObjectMeta) -> StoreResult<Option<ObjectMeta>> {
+    /// Whether `file` should be listed under `folder`.
+    fn is_listed(&self, folder: &Path, file: &ObjectMeta) -> StoreResult<bool> {
         if !self.covers(&file.location) {
-            return Ok(Some(file));
+            return Ok(true);
         }
         let below = file.location.prefix_match(folder).into_iter().flatten();
         let below: Vec<_> = below.collect();
@@ -153,14 +171,12 @@ impl CheckedStore {
             Scope::Table => &below,
         };
         match checked {
-            ["_delta_log", _, ..] => return Err(refusal(folder, "a Delta", "delta-rs")),
+            ["_delta_log", _, ..] => Err(refusal(folder, "a Delta", "delta-rs")),
             ["metadata", name] if name.contains(".metadata.json") => {
-                return Err(refusal(folder, "an Iceberg", "iceberg-rust"));
+                Err(refusal(folder, "an Iceberg", "iceberg-rust"))
             }
-            _ if checked.iter().any(|name| is_hidden(name)) => return Ok(None),
-            _ => {}
+            _ => Ok(!checked.iter().any(|name| is_hidden(name))),
         }
-        Ok(Some(self.found(file.clone())))
     }
 
     /// A filter on hive columns lists only their folder, which would miss a Delta log above it.
@@ -193,32 +209,57 @@ fn store_error(error: DataFusionError) -> object_store::Error {
     }
 }
 
+// A table's store looks through the session's for the file system.
+impl fmt::Debug for CheckedStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.inner, f)
+    }
+}
+
 impl fmt::Display for CheckedStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.inner.fmt(f)
+        fmt::Display::fmt(&self.inner, f)
     }
 }
 
 #[async_trait]
 impl ObjectStore for CheckedStore {
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, StoreResult<ObjectMeta>> {
-        let (this, folder) = (self.clone(), prefix.cloned().unwrap_or_default());
+        let folder = prefix.cloned().unwrap_or_default();
         let above = self.delta_log_above(&folder);
-        let files = self.inner.list(prefix);
-        let files = files.try_filter_map(move |file| future::ready(this.listed(&folder, file)));
+        let files = match self.is_file_system {
+            true => local::list(&folder).map_err(store_error).boxed(),
+            false => self.inner.list(prefix),
+        };
+        let (listing, listed_at) = (Arc::new((self.clone(), folder)), SystemTime::now());
+        let files = files.try_filter_map(move |file| {
+            let listing = Arc::clone(&listing);
+            async move {
+                let (this, folder) = &*listing;
+                match this.is_listed(folder, &file)? {
+                    true => Ok(Some(this.found(file, listed_at).await)),
+                    false => Ok(None),
+                }
+            }
+        });
         above.chain(files).boxed()
     }
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> StoreResult<GetResult> {
         let is_head = options.head;
         let mut result = self.inner.get_opts(path, options).await?;
-        if is_head && self.covers(path) {
-            result.meta = self.found(result.meta);
+        if !is_head {
+            return Ok(result);
         }
+        if let (GetResultPayload::File(file, _), true) = (&result.payload, self.is_file_system) {
+            let metadata = file.metadata().map_err(|error| store_error(error.into()))?;
+            result.meta = local::describe(path.clone(), &metadata);
+        }
+        result.meta = self.found(result.meta, SystemTime::now()).await;
         Ok(result)
     }
 
-    /// DataFusion fetches a footer as a single range that ends where the file does.
+    /// DataFusion fetches each part of a file's metadata as a single range.
     async fn get_ranges(&self, path: &Path, ranges: &[Range<u64>]) -> StoreResult<Vec<Bytes>> {
         let ([range], true) = (ranges, self.covers(path)) else {
             return self.inner.get_ranges(path, ranges).await;
@@ -227,9 +268,12 @@ impl ObjectStore for CheckedStore {
         let result = self.inner.get_opts(path, options).await?;
         let file = result.meta.clone();
         let bytes = result.bytes().await?;
-        if range.end >= file.size {
-            let checked = check_tail(&bytes, file.size);
-            checked.map_err(|error| store_error(in_file(&file, error)))?;
+        let under_way = self.metadata_reads.lock().remove(path);
+        if let Some(mut reads) = under_way.or((range.end >= file.size).then(Default::default)) {
+            let has_more = reads.check(range, &bytes, file.size);
+            if has_more.map_err(|error| store_error(in_file(&file, error)))? {
+                self.metadata_reads.lock().insert(path.clone(), reads);
+            }
         }
         Ok(vec![bytes])
     }

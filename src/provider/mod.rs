@@ -2,7 +2,9 @@
 
 mod create;
 mod listing;
+mod local;
 mod statistics;
+mod versions;
 
 use std::sync::Arc;
 

@@ -17,11 +17,12 @@ use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_expr::LexOrdering;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
-use object_store::{ObjectMeta, ObjectStore};
+use object_store::ObjectMeta;
 
-use crate::format::parquet::footer::{Footers, is_same_version, reader_metadata};
+use crate::format::parquet::footer::{Footers, reader_metadata};
 use crate::format::parquet::statistics::{file_ordering, file_statistics};
-use crate::format::read::{catch_damage_async, in_file};
+use crate::format::read::{catch_damage_async, in_file, version};
+use crate::format::storage::Storage;
 #[cfg(feature = "vortex")]
 use crate::format::vortex;
 use crate::plan::without_unproven_bounds;
@@ -127,7 +128,7 @@ fn common_ordering(groups: &[FileGroup]) -> Option<LexOrdering> {
 
 /// The statistics of one table's files, kept in DataFusion's cache apart from its own.
 struct FooterStatistics<'a> {
-    store: Arc<dyn ObjectStore>,
+    store: Storage,
     runtime: &'a RuntimeEnv,
     source: &'a dyn FileSource,
     schema: &'a SchemaRef,
@@ -142,7 +143,11 @@ impl<'a> FooterStatistics<'a> {
     fn try_new(config: &'a FileScanConfig, state: &'a dyn Session) -> Result<Self> {
         let (runtime, url) = (state.runtime_env(), &config.object_store_url);
         Ok(Self {
-            store: runtime.object_store(url)?,
+            store: Storage::new(
+                runtime.object_store(url)?,
+                state.config(),
+                Default::default(),
+            ),
             runtime,
             source: config.file_source.as_ref(),
             schema: config.file_schema(),
@@ -175,7 +180,7 @@ impl<'a> FooterStatistics<'a> {
             path: object.location.clone(),
         };
         if let Some(entry) = self.cache.as_ref().and_then(|cache| cache.get(&key))
-            && is_same_version(&entry.meta, object)
+            && version(&entry.meta) == version(object)
             && entry.schema_fingerprint == self.fingerprint
         {
             return Ok(entry);
@@ -206,10 +211,7 @@ impl<'a> FooterStatistics<'a> {
         let Some(source) = self.source.downcast_ref::<ParquetSource>() else {
             return Ok((Statistics::new_unknown(self.schema), None));
         };
-        let (store, options) = (
-            Arc::clone(&self.store),
-            &source.table_parquet_options().global,
-        );
+        let (store, options) = (self.store.clone(), &source.table_parquet_options().global);
         let footers = Footers::new(store, self.runtime, options, Arc::default());
         let metadata = reader_metadata(footers.footer(object).await?, None, self.schema, options)?;
         let ordering = file_ordering(&metadata, self.schema);

@@ -43,6 +43,7 @@ use crate::compute::expr::Place;
 use crate::format::parquet::footer::{FooterLoads, Footers};
 use crate::format::read::{catch_damage_async, in_file};
 use crate::format::selection::Selection;
+use crate::format::storage::{Requests, Storage};
 
 /// Calls a method of a [`PartitionScan`] that is generic over the format, for the scan's own.
 macro_rules! in_format {
@@ -77,6 +78,7 @@ pub struct Scan {
     schema: SchemaRef,
     queues: FileQueues,
     footer_loads: Arc<FooterLoads>,
+    requests: Requests,
 }
 
 impl Scan {
@@ -91,6 +93,7 @@ impl Scan {
             config: config.clone(),
             queues: FileQueues::default(),
             footer_loads: Arc::default(),
+            requests: Requests::default(),
         })
     }
 
@@ -142,6 +145,7 @@ impl Scan {
     ) -> Result<Arc<PartitionScan>> {
         let runtime = context.runtime_env();
         let store = runtime.object_store(&self.config.object_store_url)?;
+        let store = Storage::new(store, context.session_config(), self.requests.clone());
         let loads = Arc::clone(&self.footer_loads);
         let batch_size = context.session_config().batch_size();
         Ok(Arc::new(PartitionScan {

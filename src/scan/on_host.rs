@@ -2,13 +2,23 @@
 
 use std::sync::Arc;
 
+use datafusion::common::Result;
+use datafusion::common::runtime::SpawnedTask;
 use datafusion::physical_expr::expressions::DynamicFilterTracking;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::future::{BoxFuture, ready};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use super::open::{OpenFile, Prune};
 use super::output::{HostBatches, take_rows};
 use super::{Decoder, PartitionScan, in_format};
+use crate::device::join;
 use crate::format::selection::Selection;
+use crate::format::storage::REQUEST_BYTES;
+
+/// The reads that a partition has under way, counted in parts of up to [`REQUEST_BYTES`].
+const READS_AHEAD: usize = 4;
+
+type Read = BoxFuture<'static, Result<HostBatches>>;
 
 impl PartitionScan {
     /// The partition's output, without the device.
@@ -19,34 +29,80 @@ impl PartitionScan {
     fn on_host_as<F: Prune>(self: Arc<Self>) -> HostBatches {
         let limit = self.scan.config.limit;
         let files = self.selections::<F>(Decoder::Host);
-        let batches = files.map_ok(move |(file, selection)| self.file_on_host(file, selection));
-        take_rows(batches.try_flatten().boxed(), limit)
+        let is_local = self
+            .scan
+            .config
+            .object_store_url
+            .as_str()
+            .starts_with("file:");
+        let ahead = if is_local || limit.is_some() {
+            1
+        } else {
+            READS_AHEAD
+        };
+        let reads = files.map_ok(move |(file, selection)| {
+            stream::iter(self.reads(file, selection, ahead)).map(Result::<_>::Ok)
+        });
+        // Not `try_buffered`, which would report a later file's error ahead of the rows before it.
+        let reads = reads.try_flatten().map(async |read| read?.await);
+        take_rows(reads.buffered(ahead).try_flatten().boxed(), limit)
     }
 
+    /// The reads of one file. Each is followed by empty ones for the places `ahead` that it takes.
+    ///
     /// Under a dynamic filter, goes a row group at a time and prunes again when it has changed.
-    fn file_on_host<F: Prune>(
+    fn reads<F: Prune>(
         self: &Arc<Self>,
         file: Arc<OpenFile>,
         mut rest: Selection<F>,
-    ) -> HostBatches {
-        let Some(predicate) = file.changing_predicate.clone() else {
-            return self.decode(&file, rest);
-        };
+        ahead: usize,
+    ) -> impl Iterator<Item = Read> + use<F> {
         let this = Arc::clone(self);
-        let mut tracking = DynamicFilterTracking::classify(&predicate);
-        let parts = std::iter::from_fn(move || {
-            if tracking.watcher().is_some_and(|watcher| watcher.changed()) {
-                F::prune_again(&this, &mut rest, &predicate);
+        let predicate = file.changing_predicate.clone();
+        let mut changing = predicate.map(|it| (DynamicFilterTracking::classify(&it), it));
+        let reads = std::iter::from_fn(move || {
+            if let Some((tracking, predicate)) = &mut changing
+                && tracking.watcher().is_some_and(|watcher| watcher.changed())
+            {
+                F::prune_again(&this, &mut rest, predicate);
             }
-            let next = (!rest.row_groups.is_empty()).then(|| rest.row_groups.remove(0))?;
-            Some(this.decode(&file, rest.with_row_groups(vec![next])))
+            let is_alone = changing.is_some() || ahead == 1;
+            let (part, bytes) = split_off(&mut rest, if is_alone { 0 } else { REQUEST_BYTES })?;
+            let places = match is_alone {
+                true => ahead,
+                false => bytes.div_ceil(REQUEST_BYTES).clamp(1, ahead - 1),
+            };
+            let read = this.read(Arc::clone(&file), part, !is_alone);
+            let empty = |_| ready(Ok(stream::empty().boxed())).boxed();
+            Some(std::iter::once(read).chain((1..places).map(empty)))
         });
-        stream::iter(parts).flatten().boxed()
+        reads.flatten()
     }
 
-    fn decode<F: Prune>(&self, file: &OpenFile, selection: Selection<F>) -> HostBatches {
+    fn read<F: Prune>(&self, file: Arc<OpenFile>, part: Selection<F>, is_ahead: bool) -> Read {
         let pages = self.metrics.pages_decoded_on_host.clone();
-        let decoded = F::decode_on_host(selection.clone(), self.batch_size, pages);
-        file.output.apply(&selection, decoded)
+        let started = F::start_on_host(part.clone(), self.batch_size, pages);
+        let read = started.map(move |decoded| file.output.apply(&part, decoded));
+        match is_ahead {
+            // As a task, it goes on while an earlier part is decoded.
+            true => join(SpawnedTask::spawn(read)).boxed(),
+            false => read.map(Ok).boxed(),
+        }
     }
+}
+
+/// Takes the first row groups of `rest`, at least one and otherwise up to `most_bytes` of the file.
+fn split_off<F: Prune>(
+    rest: &mut Selection<F>,
+    most_bytes: usize,
+) -> Option<(Selection<F>, usize)> {
+    let mut sizes = (rest.row_groups.iter()).map(|group| F::size(rest, group).stored);
+    let (mut count, mut bytes) = (1, sizes.next()?);
+    while bytes < most_bytes
+        && let Some(size) = sizes.next().filter(|size| *size <= most_bytes - bytes)
+    {
+        (count, bytes) = (count + 1, bytes + size);
+    }
+    let groups = rest.row_groups.drain(..count).collect();
+    Some((rest.with_row_groups(groups), bytes))
 }

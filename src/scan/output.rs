@@ -11,7 +11,6 @@ use datafusion::physical_expr::utils::reassign_expr_columns;
 use datafusion::physical_expr::{PhysicalExpr, split_conjunction};
 use datafusion::physical_plan::filter::batch_filter;
 use datafusion::physical_plan::metrics::Count;
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
@@ -19,10 +18,8 @@ use crate::array::DeviceBatch;
 use crate::compute::expr::Program;
 use crate::device::Stream;
 use crate::format::Format;
+pub use crate::format::HostBatches;
 use crate::format::selection::Selection;
-
-/// Batches in host memory.
-pub type HostBatches = BoxStream<'static, Result<RecordBatch>>;
 
 /// What is computed from one file's decoded columns.
 #[derive(Clone)]

@@ -29,7 +29,7 @@ impl Prune for Parquet {
         let declared = file.arrow_schema.clone();
         let metadata = reader_metadata(footer, declared, config.file_schema(), options)?;
         Ok(ParquetSelection {
-            store: Arc::clone(partition.footers.store()),
+            store: partition.footers.store().clone(),
             object: file.object_meta.clone(),
             leaves: ProjectionMask::all(),
             row_groups: prune::requested_rows(file, metadata.metadata())?,

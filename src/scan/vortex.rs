@@ -21,12 +21,9 @@ impl Prune for Vortex {
         partition: &PartitionScan,
         file: &PartitionedFile,
     ) -> Result<VortexSelection> {
-        let (store, object) = (
-            Arc::clone(partition.footers.store()),
-            file.object_meta.clone(),
-        );
+        let (store, object) = (partition.footers.store().clone(), file.object_meta.clone());
         let runtime = partition.context.runtime_env();
-        let footer = VortexFooter::load(store.as_ref(), &runtime, &object).await?;
+        let footer = VortexFooter::load(&store, &runtime, &object).await?;
         let metadata = VortexMetadata::new(footer, partition.scan.config.file_schema());
         Ok(VortexSelection::of_bytes(
             store,

@@ -1,10 +1,10 @@
 //! Reads footers and page indexes into host memory, once for each version of a file.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef, TimeUnit};
-use bytes::Bytes;
 use datafusion::common::config::ParquetOptions;
 use datafusion::common::{DataFusionError, Result, config_err, exec_datafusion_err, exec_err};
 use datafusion::datasource::physical_plan::parquet::metadata::CachedParquetMetaData;
@@ -15,20 +15,26 @@ use datafusion::execution::cache::cache_manager::{CachedFileMetadataEntry, FileM
 use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::FutureExt;
 use futures::future::{BoxFuture, WeakShared};
+use object_store::ObjectMeta;
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore};
 use parking_lot::Mutex;
+use parquet::DecodeResult;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
-use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::file::FOOTER_SIZE;
 use parquet::file::metadata::{
     FileMetaData, FooterTail, PageIndexPolicy, ParquetMetaData, ParquetMetaDataBuilder,
-    ParquetMetaDataReader,
+    ParquetMetaDataPushDecoder, ParquetMetaDataReader,
 };
 
-use super::reader::FileReader;
+use super::shape::{check_footer, check_offset_indexes, offset_index_starts};
 use crate::format::VORTEX_ADVICE;
-use crate::format::read::{catch_damage, catch_damage_async};
+use crate::format::limits::check_footer_size;
+use crate::format::local::is_stamped;
+use crate::format::read::{catch_damage, catch_damage_async, version};
+use crate::format::storage::Storage;
+
+/// A second read of a local file costs less than copying much that is not needed.
+const LOCAL_PREFETCH: usize = 16 << 10;
 
 type Load = BoxFuture<'static, Result<Arc<ParquetMetaData>, Arc<DataFusionError>>>;
 
@@ -37,10 +43,10 @@ type Load = BoxFuture<'static, Result<Arc<ParquetMetaData>, Arc<DataFusionError>
 #[derive(Default)]
 pub struct FooterLoads(Mutex<HashMap<(Path, bool), WeakShared<Load>>>);
 
-/// The footers of the files in one store, kept in DataFusion's cache but checked by ETag.
+/// The footers of the files in one store, kept in DataFusion's cache but checked by version.
 #[derive(Clone)]
 pub struct Footers {
-    store: Arc<dyn ObjectStore>,
+    store: Storage,
     cache: Arc<FileMetadataCache>,
     prefetch: Option<usize>,
     loads: Arc<FooterLoads>,
@@ -49,7 +55,7 @@ pub struct Footers {
 impl Footers {
     /// Footers from `store`, each first read with `options.metadata_size_hint` bytes of its file.
     pub fn new(
-        store: Arc<dyn ObjectStore>,
+        store: Storage,
         runtime: &RuntimeEnv,
         options: &ParquetOptions,
         loads: Arc<FooterLoads>,
@@ -63,7 +69,7 @@ impl Footers {
     }
 
     /// The store that holds the files.
-    pub fn store(&self) -> &Arc<dyn ObjectStore> {
+    pub fn store(&self) -> &Storage {
         &self.store
     }
 
@@ -72,16 +78,25 @@ impl Footers {
         if let Some(footer) = self.cached(object) {
             return Ok(footer);
         }
-        let (mut file, size) = (FileReader::new(&self.store, object), object.size);
-        let prefetch = self.prefetch.unwrap_or(0).max(FOOTER_SIZE);
+        let (store, file, size) = (self.store.clone(), object.clone(), object.size);
+        let most = if is_stamped(object) {
+            LOCAL_PREFETCH
+        } else {
+            usize::MAX
+        };
+        let prefetch = self.prefetch.unwrap_or(0).clamp(FOOTER_SIZE, most);
         let load = async move {
-            let last = |bytes: usize| size.saturating_sub(bytes as u64)..size;
-            let mut tail = file.get_bytes(last(prefetch)).await?;
+            let last = |bytes: usize| store.get(&file, size.saturating_sub(bytes as u64)..size);
+            let mut tail = last(prefetch).await?;
             let length = parse_tail(&tail, size)?.metadata_length() + FOOTER_SIZE;
             if length > tail.len() {
-                tail = file.get_bytes(last(length)).await?;
+                tail = last(length).await?;
             }
-            parse_footer(&tail.slice(tail.len() - length..))
+            let footer = tail.slice(tail.len() - length..);
+            if parse_tail(&footer, size)?.is_encrypted_footer() {
+                return exec_err!("it is encrypted, and the table has no key for it");
+            }
+            parse_footer(&footer[..length - FOOTER_SIZE])
         };
         self.load_once(object, false, load).await
     }
@@ -100,14 +115,7 @@ impl Footers {
         let indexed = match self.cached(object) {
             Some(cached) if cached.offset_index().is_some() => cached,
             _ => {
-                let mut file = FileReader::new(&self.store, object);
-                let load = async move {
-                    let footer = Arc::unwrap_or_clone(footer);
-                    let mut reader = ParquetMetaDataReader::new_with_metadata(footer)
-                        .with_page_index_policy(PageIndexPolicy::Optional);
-                    reader.load_page_index(&mut file).await?;
-                    Ok(reader.finish()?)
-                };
+                let load = read_page_index(self.store.clone(), object.clone(), footer);
                 self.load_once(object, true, load).await?
             }
         };
@@ -118,7 +126,7 @@ impl Footers {
         let entry = self.cache.get(&object.location)?;
         let footer = entry.file_metadata.as_any();
         let footer = footer.downcast_ref::<CachedParquetMetaData>()?;
-        is_same_version(&entry.meta, object).then(|| Arc::clone(footer.parquet_metadata()))
+        (version(&entry.meta) == version(object)).then(|| Arc::clone(footer.parquet_metadata()))
     }
 
     /// Runs `load` and caches its result, unless the same load is under way. Whoever waits drives
@@ -151,19 +159,58 @@ impl Footers {
     }
 }
 
-/// Whether two listings of a path saw the same file. DataFusion asks only for size and time, and
-/// stores keep time to the second.
-pub fn is_same_version(a: &ObjectMeta, b: &ObjectMeta) -> bool {
-    (a.size, a.last_modified, &a.e_tag) == (b.size, b.last_modified, &b.e_tag)
+async fn read_page_index(
+    store: Storage,
+    object: ObjectMeta,
+    footer: Arc<ParquetMetaData>,
+) -> Result<ParquetMetaData> {
+    let starts = offset_index_starts(&footer);
+    let footer = Arc::unwrap_or_clone(footer);
+    let mut decoder = ParquetMetaDataPushDecoder::try_new_with_metadata(object.size, footer)?
+        .with_page_index_policy(PageIndexPolicy::Optional);
+    loop {
+        match decoder.try_decode()? {
+            DecodeResult::NeedsData(ranges) => {
+                for range in ranges {
+                    let bytes = store.get(&object, range.clone()).await?;
+                    check_offset_indexes(&starts, &range, &bytes)?;
+                    decoder.push_range(range, bytes)?;
+                }
+            }
+            DecodeResult::Data(indexed) => return Ok(indexed),
+            DecodeResult::Finished => return exec_err!("its page index cannot be read"),
+        }
+    }
 }
 
-/// Checks as much of a footer as `tail`, the end of a file of `size` bytes, holds.
-pub fn check_tail(tail: &Bytes, size: u64) -> Result<()> {
-    let end = parse_tail(tail, size)?;
-    let start = tail.len().checked_sub(end.metadata_length() + FOOTER_SIZE);
-    match start {
-        Some(start) if !end.is_encrypted_footer() => parse_footer(&tail.slice(start..)).map(drop),
-        _ => Ok(()),
+/// Checks what DataFusion reads of one file while it infers a schema, before it parses that: the
+/// file's end, the footer if that is longer, and the page index.
+#[derive(Debug, Default)]
+pub struct MetadataReads {
+    is_encrypted: bool,
+    /// Where they start.
+    offset_indexes: Vec<u64>,
+}
+
+impl MetadataReads {
+    /// Checks the `bytes` at `range` of a file of `size`, and says whether more should follow.
+    pub fn check(&mut self, range: &Range<u64>, bytes: &[u8], size: u64) -> Result<bool> {
+        let footer = if range.end >= size {
+            let end = parse_tail(bytes, size)?;
+            self.is_encrypted = end.is_encrypted_footer();
+            match bytes.len().checked_sub(end.metadata_length() + FOOTER_SIZE) {
+                Some(start) => Some(&bytes[start..bytes.len() - FOOTER_SIZE]),
+                None => return Ok(true),
+            }
+        } else {
+            (range.end + FOOTER_SIZE as u64 == size).then_some(bytes)
+        };
+        if let Some(footer) = footer.filter(|_| !self.is_encrypted) {
+            self.offset_indexes = offset_index_starts(&parse_footer(footer)?);
+        }
+        check_offset_indexes(&self.offset_indexes, range, bytes)?;
+        // The whole index is read again if only a part of it came with the footer.
+        Ok(footer.is_some() && !self.offset_indexes.iter().all(|at| range.contains(at)))
     }
 }
 
@@ -179,15 +226,14 @@ fn parse_tail(tail: &[u8], size: u64) -> Result<FooterTail> {
     if (length + FOOTER_SIZE) as u64 > size {
         return exec_err!("the file is damaged: its footer claims {length} bytes of its {size}");
     }
-    Ok(end)
+    check_footer_size(length).map(|()| end)
 }
 
-fn parse_footer(footer: &Bytes) -> Result<ParquetMetaData> {
-    if parse_tail(footer, footer.len() as u64)?.is_encrypted_footer() {
-        return exec_err!("it is encrypted, and the table has no key for it");
-    }
+/// Parses a footer without its last eight bytes.
+pub fn parse_footer(footer: &[u8]) -> Result<ParquetMetaData> {
+    check_footer(footer)?;
     catch_damage(|| {
-        let parsed = ParquetMetaDataReader::new().parse_and_finish(footer);
+        let parsed = ParquetMetaDataReader::decode_metadata(footer);
         parsed.map_err(|error| exec_datafusion_err!("its footer is damaged: {error}"))
     })
 }

@@ -9,63 +9,73 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
-use datafusion::common::{Result, exec_err};
+use datafusion::common::{Result, exec_err, internal_err};
 use datafusion::physical_plan::metrics::Count;
-use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
-use itertools::Itertools;
+use futures::{StreamExt, TryStreamExt, stream};
+use itertools::{Itertools, izip};
 use parquet::DecodeResult;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
-use parquet::arrow::async_reader::AsyncFileReader;
-use parquet::arrow::push_decoder::ParquetPushDecoderBuilder;
-use parquet::column::page::PageReader;
-use parquet::file::metadata::ColumnChunkMetaData;
-use parquet::file::serialized_reader::SerializedPageReader;
+use parquet::arrow::push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder};
 
-use super::reader::FileReader;
+use super::decode::check_pages;
 use super::selection::{ParquetSelection, RowGroupSelection};
+use crate::format::HostBatches;
 use crate::format::nulls::push_down_struct_nulls;
-use crate::format::read::{catch_damage, catch_damage_async, in_file};
+use crate::format::read::catch_damage;
+use crate::format::source::Source;
 
-/// The selected rows, in [`ParquetSelection::schema`], a row group at a time. The data pages that
-/// are read are added to `pages`.
-pub fn decode_on_host(
+/// A null takes a fixed-width value's room, so a batch's rows are limited by this.
+const MOST_FIXED_BYTES: usize = 1 << 30;
+
+/// Reads the selected pages, and returns their rows in [`ParquetSelection::schema`]. The data pages
+/// that are decoded are added to `pages`.
+pub async fn read_for_host(
     selection: ParquetSelection,
     batch_size: usize,
     pages: Count,
-) -> BoxStream<'static, Result<RecordBatch>> {
-    let schema = selection.schema();
-    let object = selection.object.clone();
-    let groups = stream::iter(selection.row_groups.clone()).then(move |group| {
-        let part = selection.with_row_groups(vec![group.clone()]);
-        let (schema, pages) = (Arc::clone(&schema), pages.clone());
-        async move {
-            let reader = if schema.fields().is_empty() {
-                None
-            } else {
-                catch_damage_async(fetch(&part, &group, batch_size, &pages)).await?
-            };
-            let mut batches = Batches {
-                reader,
-                schema,
-                batch_size,
-                remaining: part.num_rows(),
-            };
-            let batches = std::iter::from_fn(move || catch_damage(|| batches.next()).transpose());
-            Result::<_>::Ok(stream::iter(batches.take_while_inclusive(Result::is_ok)))
-        }
+) -> Result<HostBatches> {
+    let (schema, file_schema) = (selection.schema(), selection.metadata.parquet_schema());
+    let widths = (selection.leaf_indices()).map(|leaf| file_schema.column(leaf).type_length());
+    let width: usize = widths.map(|width| width.max(0) as usize).sum();
+    let batch_size = batch_size.min((MOST_FIXED_BYTES / width.max(1)).max(1));
+
+    let start = |group| match schema.fields().is_empty() {
+        true => Ok((None, Vec::new())),
+        false => catch_damage(|| start_decoder(&selection, group, batch_size)),
+    };
+    let started: Result<(Vec<_>, Vec<_>)> = selection.row_groups.iter().map(start).collect();
+    let (decoders, sets) = started?;
+    let source = (selection.store.read(&selection.object, sets.clone())).await?;
+
+    let groups = izip!(selection.row_groups.clone(), decoders, sets);
+    let groups = stream::iter(groups).map(move |(group, decoder, ranges)| {
+        let finish = |mut decoder: ParquetPushDecoder| {
+            let bytes = checked_bytes(&selection, group.index, &source, &ranges, &pages)?;
+            decoder.push_ranges(ranges, bytes)?;
+            match decoder.try_next_reader()? {
+                DecodeResult::Data(reader) => Ok(Some(reader)),
+                DecodeResult::Finished => Ok(None),
+                DecodeResult::NeedsData(_) => internal_err!("the decoder asks for bytes twice"),
+            }
+        };
+        let mut batches = Batches {
+            reader: decoder.map_or(Ok(None), |decoder| catch_damage(|| finish(decoder)))?,
+            schema: Arc::clone(&schema),
+            batch_size,
+            remaining: selection.selected_rows(&group),
+        };
+        let batches = std::iter::from_fn(move || catch_damage(|| batches.next()).transpose());
+        Result::<_>::Ok(stream::iter(batches.take_while_inclusive(Result::is_ok)))
     });
-    let batches = groups.try_flatten();
-    batches.map_err(move |e| in_file(&object, e)).boxed()
+    Ok(groups.try_flatten().boxed())
 }
 
-/// Reads the pages of `group`, and returns their decoder.
-async fn fetch(
+/// A decoder for `group` unless it has no rows, and the bytes that it needs.
+fn start_decoder(
     selection: &ParquetSelection,
     group: &RowGroupSelection,
     batch_size: usize,
-    pages: &Count,
-) -> Result<Option<ParquetRecordBatchReader>> {
+) -> Result<(Option<ParquetPushDecoder>, Vec<Range<u64>>)> {
     let mut builder = ParquetPushDecoderBuilder::new_with_metadata(selection.metadata.clone())
         .with_projection(selection.leaves.clone())
         .with_row_groups(vec![group.index])
@@ -74,18 +84,36 @@ async fn fetch(
         builder = builder.with_row_selection(rows.clone());
     }
     let mut decoder = builder.build()?;
-    let mut file = FileReader::new(&selection.store, &selection.object);
-    loop {
-        match decoder.try_next_reader()? {
-            DecodeResult::NeedsData(ranges) => {
-                let bytes = file.get_byte_ranges(ranges.clone()).await?;
-                pages.add(count_pages(selection, group, &ranges, &bytes));
-                decoder.push_ranges(ranges, bytes)?;
-            }
-            DecodeResult::Data(reader) => return Ok(Some(reader)),
-            DecodeResult::Finished => return Ok(None),
-        }
-    }
+    Ok(match decoder.try_next_reader()? {
+        DecodeResult::NeedsData(ranges) => (Some(decoder), ranges),
+        _ => (None, Vec::new()),
+    })
+}
+
+/// The bytes of `ranges`, each of which is whole pages of one of `group`'s column chunks.
+fn checked_bytes(
+    selection: &ParquetSelection,
+    group: usize,
+    source: &Source,
+    ranges: &[Range<u64>],
+    pages: &Count,
+) -> Result<Vec<Bytes>> {
+    let stored = selection.metadata.metadata().row_group(group);
+    let chunks = selection.leaf_indices().map(|leaf| stored.column(leaf));
+    let chunks = chunks.sorted_by_key(|it| it.byte_range().0).collect_vec();
+    let check = |range: &Range<u64>| {
+        let bytes = source.bytes(range)?;
+        let after = chunks.partition_point(|chunk| chunk.byte_range().0 <= range.start);
+        let chunk = chunks[after.saturating_sub(1)];
+        pages.add(check_pages(chunk, &bytes).map_err(|error| {
+            let column = chunk.column_path();
+            error.context(format!(
+                "A page of column {column} in row group {group} is damaged"
+            ))
+        })?);
+        Ok(bytes)
+    };
+    ranges.iter().map(check).collect()
 }
 
 /// The batches of one row group.
@@ -117,41 +145,4 @@ impl Batches {
         let batch = RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options);
         Ok(Some(batch?))
     }
-}
-
-/// How many data pages of `group` the fetched `ranges` hold.
-fn count_pages(
-    selection: &ParquetSelection,
-    group: &RowGroupSelection,
-    ranges: &[Range<u64>],
-    bytes: &[Bytes],
-) -> usize {
-    let footer = selection.metadata.metadata();
-    if let Some(chunks) = footer.offset_index().and_then(|i| i.get(group.index)) {
-        let chunks = selection.leaf_indices().filter_map(|leaf| chunks.get(leaf));
-        let counts = chunks.map(|chunk| match &group.rows {
-            Some(rows) => rows.scan_ranges(chunk.page_locations()).len(),
-            None => chunk.page_locations().len(),
-        });
-        return counts.sum();
-    }
-    // Without an offset index, each range is a whole column chunk.
-    let chunks = (selection.leaf_indices()).map(|leaf| footer.row_group(group.index).column(leaf));
-    let counts = (chunks.zip(ranges).zip(bytes)).filter(|((c, r), _)| c.byte_range().0 == r.start);
-    // The decoder reports a damaged header, if the query gets that far.
-    let counts = counts.filter_map(|((chunk, _), bytes)| count_page_headers(chunk, bytes).ok());
-    counts.sum()
-}
-
-fn count_page_headers(chunk: &ColumnChunkMetaData, bytes: &Bytes) -> Result<usize> {
-    let from_start = ColumnChunkMetaData::builder(chunk.column_descr_ptr())
-        .set_total_compressed_size(bytes.len() as i64)
-        .build()?;
-    let mut pages = SerializedPageReader::new(Arc::new(bytes.clone()), &from_start, 0, None)?;
-    let mut count = 0;
-    while let Some(page) = pages.peek_next_page()? {
-        count += usize::from(!page.is_dict);
-        pages.skip_next_page()?;
-    }
-    Ok(count)
 }

@@ -7,28 +7,28 @@
 
 pub mod decode;
 pub mod footer;
-pub mod host;
+mod host;
 pub mod layout;
 pub mod leaves;
 pub mod prune;
 mod reader;
 pub mod selection;
+pub mod shape;
 pub mod statistics;
+mod thrift;
 mod zones;
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::physical_plan::metrics::Count;
-use futures::stream::BoxStream;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 
 use self::decode::{Fetched, LocatedSelection, OpenSelection, Piece};
 use self::selection::{ParquetSelection, RowGroupSelection};
-use super::{Format, Size};
+use super::{Format, HostBatches, Size};
 use crate::device::Stream;
 
 /// The Parquet [`Format`].
@@ -60,12 +60,12 @@ impl Format for Parquet {
         decode::size(selection, group)
     }
 
-    fn decode_on_host(
+    fn read_for_host(
         selection: ParquetSelection,
         batch_size: usize,
         pages: Count,
-    ) -> BoxStream<'static, Result<RecordBatch>> {
-        host::decode_on_host(selection, batch_size, pages)
+    ) -> impl Future<Output = Result<HostBatches>> + 'static {
+        host::read_for_host(selection, batch_size, pages)
     }
 
     async fn open(selection: ParquetSelection) -> Result<OpenSelection> {

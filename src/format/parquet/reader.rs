@@ -7,26 +7,23 @@ use bytes::Bytes;
 use datafusion::common::DataFusionError;
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
-use object_store::{ObjectMeta, ObjectStore, coalesce_ranges};
+use object_store::ObjectMeta;
 use parquet::arrow::arrow_reader::ArrowReaderOptions;
 use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::errors::{ParquetError, Result};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 
-use crate::format::read::get_bytes;
-
-/// Ranges this close are fetched by one request.
-const MAX_GAP_BYTES: u64 = 64 << 10;
+use crate::format::storage::Storage;
 
 pub struct FileReader {
-    store: Arc<dyn ObjectStore>,
+    store: Storage,
     object: ObjectMeta,
 }
 
 impl FileReader {
-    pub fn new(store: &Arc<dyn ObjectStore>, object: &ObjectMeta) -> Self {
+    pub fn new(store: &Storage, object: &ObjectMeta) -> Self {
         Self {
-            store: Arc::clone(store),
+            store: store.clone(),
             object: object.clone(),
         }
     }
@@ -34,13 +31,7 @@ impl FileReader {
 
 impl AsyncFileReader for FileReader {
     fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Result<Bytes>> {
-        let bytes = get_bytes(self.store.as_ref(), &self.object, range);
-        bytes.map_err(external).boxed()
-    }
-
-    fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, Result<Vec<Bytes>>> {
-        let fetch = |range| get_bytes(self.store.as_ref(), &self.object, range);
-        let bytes = async move { coalesce_ranges(&ranges, fetch, MAX_GAP_BYTES).await };
+        let bytes = self.store.get(&self.object, range);
         bytes.map_err(external).boxed()
     }
 

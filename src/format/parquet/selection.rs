@@ -25,7 +25,7 @@ impl ParquetSelection {
             .map(|index| RowGroupSelection { index, rows: None })
             .collect();
         Self {
-            store,
+            store: store.into(),
             object,
             metadata,
             leaves: ProjectionMask::all(),

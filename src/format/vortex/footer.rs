@@ -9,7 +9,7 @@ use datafusion::common::{DataFusionError, HashMap, Result, exec_datafusion_err, 
 use datafusion::execution::cache::cache_manager::{CachedFileMetadataEntry, FileMetadata};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use itertools::Itertools;
-use object_store::{ObjectMeta, ObjectStore};
+use object_store::ObjectMeta;
 use rayon::prelude::*;
 use vortex::arrow::ArrowSessionExt;
 use vortex::file::{DeserializeStep, EOF_SIZE, Footer, MAGIC_BYTES, MAX_POSTSCRIPT_SIZE};
@@ -18,15 +18,17 @@ use vortex::session::registry::ReadContext;
 
 use super::columns::Column;
 use super::{SESSION, from_vortex};
-use crate::format::parquet::footer::is_same_version;
-use crate::format::read::{catch_damage, get_bytes};
+use crate::format::limits::{check_footer_size, check_limit};
+use crate::format::read::{catch_damage, version};
+use crate::format::storage::Storage;
 
 /// A row group has about this many stored bytes, or fewer.
 const GROUP_BYTES: u64 = 32 << 20;
 /// Its rows are a power of two, as are those of the default writer's chunks of numbers. So few
 /// segments belong to two groups.
 const GROUP_ROWS: Range<u64> = 1 << 13..1 << 19;
-const MOST_GROUPS: u64 = 1 << 20;
+/// A constant takes no room, however many its rows.
+const MOST_ROWS: u64 = 1 << 39;
 const MANY_SEGMENTS: usize = 2000;
 
 /// A file's footer, and what has since been worked out from it.
@@ -40,16 +42,16 @@ pub struct VortexFooter {
 }
 
 impl VortexFooter {
-    /// The footer of `object`, kept in DataFusion's cache but checked by ETag.
+    /// The footer of `object`, kept in DataFusion's cache but checked by version.
     pub async fn load(
-        store: &dyn ObjectStore,
+        store: &Storage,
         runtime: &RuntimeEnv,
         object: &ObjectMeta,
     ) -> Result<Arc<Self>> {
         let cache = runtime.cache_manager.get_file_metadata_cache();
         if let Some(entry) = cache.get(&object.location)
             && let Some(Cached(footer)) = entry.file_metadata.as_any().downcast_ref()
-            && is_same_version(&entry.meta, object)
+            && version(&entry.meta) == version(object)
         {
             return Ok(Arc::clone(footer));
         }
@@ -60,7 +62,7 @@ impl VortexFooter {
         Ok(footer)
     }
 
-    pub(super) async fn read(store: &dyn ObjectStore, object: &ObjectMeta) -> Result<Self> {
+    pub(super) async fn read(store: &Storage, object: &ObjectMeta) -> Result<Self> {
         let stored = parse(store, object).await?;
         catch_damage(|| Self::try_new(stored, object.size))
     }
@@ -77,9 +79,7 @@ impl VortexFooter {
             return exec_err!("the file is damaged: a segment lies past its {size} bytes");
         }
         let rows = stored.row_count();
-        if rows > i64::MAX as u64 {
-            return exec_err!("the file is damaged: it claims {rows} rows");
-        }
+        check_limit("it", rows, "rows", MOST_ROWS)?;
         let fitting = rows.saturating_mul(GROUP_BYTES) / size;
         let group_rows = 1 << fitting.clamp(GROUP_ROWS.start, GROUP_ROWS.end).ilog2();
         // Each flat layout holds the file's one list.
@@ -87,7 +87,7 @@ impl VortexFooter {
         let encodings = (layouts.map_while(Result::ok))
             .find_map(|layout| Some(layout.as_opt::<Flat>()?.array_ctx().clone()));
         Ok(Self {
-            group_rows: (rows / MOST_GROUPS).max(group_rows) as usize,
+            group_rows: group_rows,
             columns: schema.fields().iter().map(|_| OnceLock::new()).collect(),
             encodings,
             schema,
@@ -147,9 +147,9 @@ impl VortexFooter {
     }
 }
 
-async fn parse(store: &dyn ObjectStore, object: &ObjectMeta) -> Result<Footer> {
+async fn parse(store: &Storage, object: &ObjectMeta) -> Result<Footer> {
     let first = (object.size).saturating_sub(u64::from(MAX_POSTSCRIPT_SIZE) + EOF_SIZE as u64);
-    let tail = get_bytes(store, object, first..object.size).await?;
+    let tail = store.get(object, first..object.size).await?;
     if !tail.ends_with(&MAGIC_BYTES) {
         return exec_err!("it has no Vortex footer: it is cut off, or is not a Vortex file");
     }
@@ -159,7 +159,8 @@ async fn parse(store: &dyn ObjectStore, object: &ObjectMeta) -> Result<Footer> {
         match step.map_err(|error| error.context("Its footer cannot be parsed"))? {
             DeserializeStep::Done(footer) => return Ok(footer),
             DeserializeStep::NeedMoreData { offset, len } => {
-                let more = get_bytes(store, object, offset..offset + len as u64).await?;
+                check_footer_size(object.size.saturating_sub(offset) as usize)?;
+                let more = store.get(object, offset..offset + len as u64).await?;
                 parser.prefix_data(more.into());
             }
             DeserializeStep::NeedFileSize => return Err(exec_datafusion_err!("it has no size")),

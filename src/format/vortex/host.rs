@@ -3,18 +3,15 @@
 //! This serves machines without a GPU, scans too small for one and the encodings that it lacks, and
 //! is what `gpu.verify` holds the device against.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, SchemaRef};
-use bytes::Bytes;
 use datafusion::common::{Result, exec_err};
 use datafusion::physical_plan::metrics::Count;
 use futures::future::{self, BoxFuture};
-use futures::stream::{self, BoxStream};
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use vortex::array::VortexSessionExecute;
 use vortex::array::buffer::BufferHandle;
@@ -29,38 +26,32 @@ use vortex::layout::segments::{SegmentFuture, SegmentId, SegmentSource};
 
 use super::selection::VortexSelection;
 use super::{SESSION, from_vortex};
+use crate::format::HostBatches;
 use crate::format::nulls::push_down_struct_nulls;
-use crate::format::read::{catch_damage, catch_damage_async, get_bytes, in_file};
+use crate::format::read::{catch_damage, catch_damage_async};
+use crate::format::source::Source;
 
-const CONCURRENT_REQUESTS: usize = 16;
-
-/// The selected rows, a row group at a time. The segments that are read are added to `pages`.
-pub fn decode_on_host(
+/// Reads the selected segments, which are added to `pages`, and returns their rows.
+pub async fn read_for_host(
     selection: VortexSelection,
     batch_size: usize,
     pages: Count,
-) -> BoxStream<'static, Result<RecordBatch>> {
-    let object = selection.object.clone();
-    let groups = stream::iter(selection.row_groups.clone()).then(move |group| {
-        let (part, pages) = (selection.with_row_groups(vec![group]), pages.clone());
-        async move {
-            let (layout, schema) = (
-                Arc::clone(part.metadata.footer.stored.layout()),
-                part.schema(),
-            );
-            let ranges = part.file_ranges();
-            let segments = Segments::fetch(part, pages).await?;
-            Result::<_>::Ok(read_table(&layout, segments, schema, ranges))
-        }
+) -> Result<HostBatches> {
+    let segments = Segments::fetch(selection.clone(), pages).await?;
+    let groups = stream::iter(selection.row_groups.clone()).map(move |group| {
+        let (layout, rows) = (
+            selection.metadata.footer.stored.layout(),
+            selection.ranges_in(&group),
+        );
+        read_table(layout, segments.clone(), selection.schema(), rows)
     });
-    let batches = groups.try_flatten().map_ok(move |batch| {
+    let batches = groups.flatten().map_ok(move |batch| {
         let (rows, most) = (batch.num_rows(), batch_size.max(1));
         let starts = (0..rows).step_by(most);
         stream::iter(starts.map(move |start| batch.slice(start, most.min(rows - start))))
             .map(Result::<_>::Ok)
     });
-    let batches = batches.try_flatten();
-    batches.map_err(move |e| in_file(&object, e)).boxed()
+    Ok(batches.try_flatten().boxed())
 }
 
 /// The columns of `schema` in the table that `layout` describes.
@@ -69,7 +60,7 @@ pub fn read_table(
     segments: Segments,
     schema: SchemaRef,
     ranges: Vec<Range<usize>>,
-) -> BoxStream<'static, Result<RecordBatch>> {
+) -> HostBatches {
     if schema.fields().is_empty() {
         let batches = ranges
             .into_iter()
@@ -137,9 +128,10 @@ fn batch(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<Reco
 }
 
 /// Serves the vortex crates' reads from one version of a file.
+#[derive(Clone)]
 pub struct Segments {
     file: Arc<VortexSelection>,
-    fetched: HashMap<u32, Bytes>,
+    fetched: Option<Arc<Source>>,
     pages: Count,
 }
 
@@ -148,46 +140,35 @@ impl Segments {
     pub fn on_demand(file: VortexSelection, pages: Count) -> Self {
         Self {
             file: Arc::new(file),
-            fetched: HashMap::new(),
+            fetched: None,
             pages,
         }
     }
 
     /// The same, but first reads those that `selection` is known to need, in few requests.
     async fn fetch(selection: VortexSelection, pages: Count) -> Result<Self> {
-        let mut this = Self::on_demand(selection, pages);
-        let file = Arc::clone(&this.file);
-        let runs = file.segment_runs()?;
-        let reads = runs
-            .iter()
-            .map(|run| get_bytes(file.store.as_ref(), &file.object, run.bytes.clone()));
-        let reads = stream::iter(reads.collect_vec()).buffered(CONCURRENT_REQUESTS);
-        let answers: Vec<Bytes> = reads.try_collect().await?;
-        for (run, bytes) in runs.into_iter().zip(answers) {
-            for id in run.segments {
-                let range = file.metadata.footer.segment(id)?;
-                let [start, end] =
-                    [range.start, range.end].map(|at| (at - run.bytes.start) as usize);
-                this.fetched.insert(id, bytes.slice(start..end));
-            }
-        }
-        this.pages.add(this.fetched.len());
-        Ok(this)
+        let sets = selection.segment_bytes()?;
+        pages.add(sets.len());
+        let source = selection.store.read(&selection.object, sets).await?;
+        Ok(Self {
+            fetched: Some(Arc::new(source)),
+            ..Self::on_demand(selection, pages)
+        })
     }
 }
 
 impl SegmentSource for Segments {
     fn request(&self, id: SegmentId) -> SegmentFuture {
         let (file, pages) = (Arc::clone(&self.file), self.pages.clone());
-        let fetched = self.fetched.get(&*id).cloned();
+        let fetched = self.fetched.clone();
         let read = async move {
             let segment = file.metadata.footer.stored.segment_map().get(*id as usize);
             let segment = segment.ok_or_else(|| vortex_err!("it has no segment {id}"))?;
-            let bytes = match fetched {
+            let bytes = match fetched.and_then(|it| it.bytes(&segment.byte_range()).ok()) {
                 Some(bytes) => bytes,
                 None => {
                     pages.add(1);
-                    let read = get_bytes(file.store.as_ref(), &file.object, segment.byte_range());
+                    let read = file.store.get(&file.object, segment.byte_range());
                     read.await.map_err(|error| vortex_err!("{error}"))?
                 }
             };

@@ -20,11 +20,9 @@ pub mod zones;
 
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::physical_plan::metrics::Count;
-use futures::stream::BoxStream;
 use itertools::Itertools;
 use vortex::VortexSessionDefault;
 use vortex::error::VortexError;
@@ -35,7 +33,7 @@ use vortex::session::VortexSession;
 use self::decode::{Fetched, LocatedSelection, OpenSelection};
 use self::selection::{VortexMetadata, VortexSelection};
 use super::selection::RowGroupSelection;
-use super::{Format, Piece, Size};
+use super::{Format, HostBatches, Piece, Size};
 use crate::device::Stream;
 
 /// The default encodings, on whichever Tokio runtime calls.
@@ -79,12 +77,12 @@ impl Format for Vortex {
         selection.size(group)
     }
 
-    fn decode_on_host(
+    fn read_for_host(
         selection: VortexSelection,
         batch_size: usize,
         pages: Count,
-    ) -> BoxStream<'static, Result<RecordBatch>> {
-        host::decode_on_host(selection, batch_size, pages)
+    ) -> impl Future<Output = Result<HostBatches>> + 'static {
+        host::read_for_host(selection, batch_size, pages)
     }
 
     async fn open(selection: VortexSelection) -> Result<OpenSelection> {

@@ -15,6 +15,7 @@ use crate::array::VIEW_BYTES;
 use crate::format::Size;
 use crate::format::read::in_file;
 use crate::format::selection::{RowGroupSelection, Selection};
+use crate::format::storage::{RangeSets, Storage};
 
 /// About how much strings and lists grow when they are decoded.
 const GROWTH: usize = 4;
@@ -28,12 +29,6 @@ pub struct VortexMetadata {
     pub(super) footer: Arc<VortexFooter>,
     /// All the file's columns.
     pub schema: SchemaRef,
-}
-
-/// Segments that follow one another in the file.
-pub(super) struct Run {
-    pub segments: Range<u32>,
-    pub bytes: Range<u64>,
 }
 
 impl VortexMetadata {
@@ -60,7 +55,8 @@ impl VortexMetadata {
 impl VortexSelection {
     /// Every row and column of a file.
     pub async fn of_file(store: Arc<dyn ObjectStore>, object: ObjectMeta) -> Result<Self> {
-        let footer = VortexFooter::read(store.as_ref(), &object).await;
+        let store = Storage::from(store);
+        let footer = VortexFooter::read(&store, &object).await;
         let footer = Arc::new(footer.map_err(|error| in_file(&object, error))?);
         let schema = Arc::clone(&footer.schema);
         Ok(Self::of_bytes(
@@ -73,7 +69,7 @@ impl VortexSelection {
 
     /// Every column, in the row groups that fall to `bytes` of the file if they are spread evenly.
     pub fn of_bytes(
-        store: Arc<dyn ObjectStore>,
+        store: Storage,
         object: ObjectMeta,
         metadata: VortexMetadata,
         bytes: Option<&FileRange>,
@@ -132,22 +128,10 @@ impl VortexSelection {
         Ok(segments)
     }
 
-    /// The same, joined where only padding lies between them.
-    pub(super) fn segment_runs(&self) -> Result<Vec<Run>> {
-        let mut runs: Vec<Run> = Vec::new();
-        for id in self.segments()? {
-            let bytes = self.metadata.footer.segment(id)?;
-            match runs.last_mut() {
-                Some(run) if run.segments.end == id => {
-                    (run.segments.end, run.bytes.end) = (id + 1, run.bytes.end.max(bytes.end));
-                }
-                _ => runs.push(Run {
-                    segments: id..id + 1,
-                    bytes,
-                }),
-            }
-        }
-        Ok(runs)
+    /// The bytes of the selected segments. A request may end after any of them.
+    pub(super) fn segment_bytes(&self) -> Result<RangeSets> {
+        let bytes = |id| Ok(vec![self.metadata.footer.segment(id)?]);
+        self.segments()?.into_iter().map(bytes).collect()
     }
 
     /// How many segments of the selected columns and row groups hold no selected row.

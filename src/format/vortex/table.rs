@@ -21,6 +21,7 @@ use vortex_datafusion::{VortexFormat, VortexFormatFactory};
 use super::SESSION;
 use super::footer::VortexFooter;
 use crate::format::read::in_file;
+use crate::format::storage::Storage;
 
 /// Whether `format` reads Vortex files.
 pub fn is_vortex(format: &Arc<dyn FileFormat>) -> bool {
@@ -69,9 +70,10 @@ impl FileFormat for CheckedFormat {
         store: &Arc<dyn ObjectStore>,
         objects: &[ObjectMeta],
     ) -> Result<SchemaRef> {
+        let store = &Storage::new(Arc::clone(store), state.config(), Default::default());
         let objects = objects.iter().sorted_by_key(|object| &object.location);
         let schemas = objects.map(|object| async move {
-            let footer = VortexFooter::load(store.as_ref(), state.runtime_env(), object).await;
+            let footer = VortexFooter::load(store, state.runtime_env(), object).await;
             let footer = footer.map_err(|error| in_file(object, error))?;
             Result::<_>::Ok(footer.schema.as_ref().clone())
         });

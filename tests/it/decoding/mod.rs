@@ -10,7 +10,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::concat_batches;
 use bytes::Bytes;
 use datafusion::common::Result;
-use datafusion_cuda::internals::{DeviceDecoder, ParquetSelection, ScanMetrics, decode_on_host};
+use datafusion_cuda::internals::{DeviceDecoder, Format, Parquet, ParquetSelection, ScanMetrics};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
 use object_store::memory::InMemory;
@@ -55,7 +55,7 @@ async fn select_all(file: impl Into<Bytes>) -> Result<ParquetSelection> {
 }
 
 async fn on_host(selection: &ParquetSelection) -> Result<Vec<RecordBatch>> {
-    decode_on_host(selection.clone(), 1 << 20, Default::default())
+    Parquet::decode_on_host(selection.clone(), 1 << 20, Default::default())
         .try_collect()
         .await
 }

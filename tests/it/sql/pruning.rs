@@ -35,7 +35,7 @@ const PAGE_ROWS: i64 = 20_000;
 const GROUP_ROWS: i64 = 3 * PAGE_ROWS;
 const ROWS: i64 = 3 * GROUP_ROWS;
 
-/// Plain pages of 160 KB: larger than any gap that is read to save a request.
+/// Plain pages of 160 KB.
 fn large_pages() -> WriterPropertiesBuilder {
     paged(GROUP_ROWS as usize, PAGE_ROWS as usize).set_dictionary_enabled(false)
 }
@@ -49,7 +49,7 @@ struct Counted {
 
 impl Counted {
     async fn new(side: Side, rows: &RecordBatch, properties: WriterPropertiesBuilder) -> Self {
-        let ctx = side.session();
+        let ctx = side.exact_session();
         // The check reads everything a second time.
         run(&ctx, "set gpu.verify = false").await;
         let store = TestStore::register(&ctx);

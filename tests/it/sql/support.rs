@@ -9,6 +9,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::physical_plan::{ExecutionPlan, collect, displayable};
 use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_cuda::internals::MergedGap;
 use datafusion_cuda::{GpuMode, GpuOptions, GpuScanExec, WithGpu};
 use itertools::Itertools;
 use parquet::arrow::ArrowWriter;
@@ -38,6 +39,12 @@ impl Side {
 
     pub fn session(self) -> SessionContext {
         (SessionContext::new_with_config(self.config()).with_gpu()).unwrap()
+    }
+
+    /// A session that reads no byte between two ranges to save a request.
+    pub fn exact_session(self) -> SessionContext {
+        let config = self.config().with_extension(Arc::new(MergedGap(0)));
+        SessionContext::new_with_config(config).with_gpu().unwrap()
     }
 
     /// A session in which `location` is table `t`.

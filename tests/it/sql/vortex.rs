@@ -96,7 +96,7 @@ async fn copy_writes_what_tables_and_providers_read(side: Side) {
 }
 
 async fn zone_maps_stay_on_the_host_and_pruned_segments_are_never_read(side: Side) {
-    let ctx = side.session();
+    let ctx = side.exact_session();
     let store = TestStore::register(&ctx);
     let file = Writer::Chunks(1000).write(&ascending(20_000)).await;
     let footer = footer(&file);

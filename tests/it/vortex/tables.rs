@@ -11,7 +11,6 @@ use rand::prelude::*;
 use super::encodings::shaped_table;
 use super::*;
 use crate::random::{self, Shape};
-use crate::sql::support::shared;
 
 /// A random field of a type that Vortex can hold.
 fn field(rng: &mut StdRng, name: &str, depth: usize) -> Field {
@@ -85,12 +84,10 @@ async fn every_encoding_decodes_in_part_and_from_two_files_at_once() {
 }
 
 #[tokio::test]
-#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+#[ignore = "needs VORTEX_CORPUS, a folder of Vortex files by other writers"]
 async fn public_tables_decode() {
-    let Some(folder) = shared("vortex-corpus") else {
-        return;
-    };
-    let files = glob::glob(folder.join("*.vortex").to_str().unwrap()).unwrap();
+    let folder = std::env::var("VORTEX_CORPUS").expect("VORTEX_CORPUS names a folder");
+    let files = glob::glob(&format!("{}/*.vortex", glob::Pattern::escape(&folder))).unwrap();
     let files: Vec<_> = files.map(Result::unwrap).collect();
     assert!(!files.is_empty());
     for path in files {

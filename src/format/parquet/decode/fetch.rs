@@ -57,6 +57,16 @@ enum Content {
 impl Fetched {
     /// Enqueues the transfer on `stream`.
     pub fn fetch(stream: &Stream, pieces: Vec<Piece>) -> Result<Self> {
+        let located = pieces.iter().map(|it| Arc::clone(&it.located));
+        let located = located.collect_vec();
+        let fetched = Self::fetch_unchecked(stream, pieces);
+        for file in located {
+            file.source.check(&file.selection.object)?;
+        }
+        fetched
+    }
+
+    fn fetch_unchecked(stream: &Stream, pieces: Vec<Piece>) -> Result<Self> {
         let mut chunks = choose_chunks(stream, &pieces)?;
         let mut inflated = inflate_on_host(stream, &pieces, &chunks)?.into_iter();
 

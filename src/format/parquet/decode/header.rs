@@ -1,13 +1,19 @@
 //! Page headers. The parquet crate keeps its parser private, so this reads the few integers that
-//! are needed from Thrift's compact protocol, and skips the rest.
+//! are needed, and holds them against what a page can be.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
 use datafusion::common::{Result, exec_datafusion_err, exec_err, not_impl_err};
+use parquet::basic::{Compression, Type as Physical};
+use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::tables::{Encoding, LevelFormat};
+use crate::format::limits::check_limit;
+use crate::format::parquet::thrift::{FALSE, I16, I64, Reader, STRUCT, Stop, TRUE};
 use crate::format::source::Source;
+
+/// One row may hold all of a page's list items, so they cannot be decoded a batch at a time.
+const MOST_LIST_ITEMS: u64 = 1 << 28;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PageHeader {
@@ -35,7 +41,8 @@ pub(super) enum PageKind {
 
 /// Reads headers on one thread.
 pub(super) struct HeaderReader<'a> {
-    source: Cow<'a, Source>,
+    shared: &'a Source,
+    own: Option<Source>,
     window: Vec<u8>,
     reads: usize,
 }
@@ -46,44 +53,99 @@ impl<'a> HeaderReader<'a> {
 
     pub(super) fn new(source: &'a Source) -> Self {
         Self {
-            source: Cow::Borrowed(source),
+            shared: source,
+            own: None,
             window: Vec::new(),
             reads: 0,
         }
     }
 
-    /// The header of the page that starts `within`, and must end there.
-    pub(super) fn read(&mut self, within: Range<u64>) -> Result<PageHeader> {
+    /// The header of the page that starts `within` a `chunk`, and must end there.
+    pub(super) fn read(
+        &mut self,
+        chunk: &ColumnChunkMetaData,
+        within: Range<u64>,
+    ) -> Result<PageHeader> {
         self.reads += 1;
         if self.reads == Self::FEW_READS {
-            self.source = Cow::Owned(self.source.for_one_thread());
+            self.own = self.shared.for_one_thread();
         }
+        let source = self.own.as_ref().unwrap_or(self.shared);
         let left = within.end - within.start;
         // Only a header with long statistics needs a second read.
         let mut len = 256;
         loop {
             self.window.resize(left.min(len) as usize, 0);
-            self.source.read(within.start, &mut self.window)?;
+            source.read(within.start, &mut self.window)?;
             match PageHeader::parse(&self.window)? {
-                Some(header)
-                    if u64::from(header.header_size) + u64::from(header.stored_size) <= left =>
-                {
-                    return Ok(header);
-                }
+                Some(header) => return header.check(chunk, left).map(|()| header),
                 None if len < left => len *= 8,
-                _ => return exec_err!("it runs past the end of its column chunk"),
+                None => return past_the_end(),
             }
         }
     }
 }
 
+/// Checks the headers of `bytes`, which are whole pages of `chunk`, and counts the data pages.
+pub fn check_pages(chunk: &ColumnChunkMetaData, mut bytes: &[u8]) -> Result<usize> {
+    let mut count = 0;
+    while !bytes.is_empty() {
+        let header = PageHeader::parse(bytes)?.map_or_else(past_the_end, Ok)?;
+        header.check(chunk, bytes.len() as u64)?;
+        count += usize::from(!matches!(
+            header.kind,
+            PageKind::Dictionary | PageKind::Index
+        ));
+        bytes = &bytes[header.header_size as usize + header.stored_size as usize..];
+    }
+    Ok(count)
+}
+
+fn past_the_end<T>() -> Result<T> {
+    exec_err!("it runs past the end of its column chunk")
+}
+
+/// The most bytes that each stored one can become in `codec`'s format.
+fn most_expansion(codec: Compression) -> u64 {
+    match codec {
+        Compression::UNCOMPRESSED => 1,
+        Compression::SNAPPY => 22,
+        Compression::LZ4 | Compression::LZ4_RAW | Compression::LZO => 255,
+        Compression::GZIP(_) => 1032,
+        Compression::ZSTD(_) => 1 << 15,
+        Compression::BROTLI(_) => 1 << 21,
+    }
+}
+
 impl PageHeader {
+    /// Refuses sizes that no page of `chunk` in `room` bytes can have. Decoders allocate by them.
+    fn check(&self, chunk: &ColumnChunkMetaData, room: u64) -> Result<()> {
+        let stored = u64::from(self.stored_size);
+        if u64::from(self.header_size) + stored > room {
+            return past_the_end();
+        }
+        let size = match chunk.compression() {
+            Compression::UNCOMPRESSED => stored,
+            _ => self.plain_size.into(),
+        };
+        let most_bytes = stored * most_expansion(chunk.compression());
+        check_limit("it", size, "bytes once decompressed", most_bytes)?;
+        let most_values = match (self.kind, chunk.column_type()) {
+            (PageKind::Dictionary, Physical::BOOLEAN) => size * 8,
+            (PageKind::Dictionary, Physical::FIXED_LEN_BYTE_ARRAY) => size.max(1),
+            (PageKind::Dictionary, _) => size / 4,
+            _ if chunk.column_descr().max_rep_level() > 0 => MOST_LIST_ITEMS.max(size * 8),
+            _ => u64::MAX,
+        };
+        check_limit("it", self.entries.into(), "values", most_values)
+    }
+
     /// The header at the start of `bytes`, or `None` if it goes on past them.
     fn parse(bytes: &[u8]) -> Result<Option<Self>> {
         let mut reader = Reader(bytes);
         let mut detail = Integers::default();
-        let common = reader.integers(&mut |reader| {
-            detail = reader.integers(&mut |reader| reader.skip(STRUCT, 0))?;
+        let common = Integers::read(&mut reader, &mut |reader| {
+            detail = Integers::read(reader, &mut |reader| reader.skip(STRUCT, 0))?;
             Ok(())
         });
         match common {
@@ -167,130 +229,26 @@ fn level_format(encoding: Option<i64>) -> LevelFormat {
 struct Integers([Option<i64>; 8]);
 
 impl Integers {
-    fn get(&self, field: usize) -> Result<u32> {
-        let value = self.0[field].filter(|value| (0..=i32::MAX.into()).contains(value));
-        let invalid = || exec_datafusion_err!("a field of its header is missing or negative");
-        value.map(|value| value as u32).ok_or_else(invalid)
-    }
-}
-
-enum Stop {
-    Short,
-    Invalid,
-}
-
-const TRUE: u8 = 1;
-const FALSE: u8 = 2;
-const BYTE: u8 = 3;
-const I16: u8 = 4;
-const I64: u8 = 6;
-const DOUBLE: u8 = 7;
-const BINARY: u8 = 8;
-const LIST: u8 = 9;
-const SET: u8 = 10;
-const MAP: u8 = 11;
-const STRUCT: u8 = 12;
-const UUID: u8 = 13;
-const DEEPEST: usize = 16;
-
-struct Reader<'a>(&'a [u8]);
-
-impl Reader<'_> {
-    fn byte(&mut self) -> Result<u8, Stop> {
-        self.0.split_off_first().copied().ok_or(Stop::Short)
-    }
-
-    fn pass(&mut self, len: u64) -> Result<(), Stop> {
-        self.0
-            .split_off(..len as usize)
-            .map(drop)
-            .ok_or(Stop::Short)
-    }
-
-    fn varint(&mut self) -> Result<u64, Stop> {
-        let mut value = 0;
-        for shift in (0..64).step_by(7) {
-            let byte = self.byte()?;
-            value |= u64::from(byte & 127) << shift;
-            if byte < 128 {
-                return Ok(value);
-            }
-        }
-        Err(Stop::Invalid)
-    }
-
-    fn signed(&mut self) -> Result<i64, Stop> {
-        self.varint()
-            .map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
-    }
-
-    /// The next field's type, with its number left in `field`.
-    fn next_field(&mut self, field: &mut i64) -> Result<Option<u8>, Stop> {
-        let byte = self.byte()?;
-        *field = match byte >> 4 {
-            _ if byte == 0 => return Ok(None),
-            0 => self.signed()?,
-            step => field.saturating_add(step.into()),
-        };
-        Ok(Some(byte & 15))
-    }
-
     /// Reads a struct, and leaves the known structs within it to `nested`.
-    fn integers(
-        &mut self,
-        nested: &mut dyn FnMut(&mut Self) -> Result<(), Stop>,
-    ) -> Result<Integers, Stop> {
-        let (mut integers, mut field) = (Integers::default(), 0);
-        while let Some(kind) = self.next_field(&mut field)? {
+    fn read(
+        reader: &mut Reader,
+        nested: &mut dyn FnMut(&mut Reader) -> Result<(), Stop>,
+    ) -> Result<Self, Stop> {
+        let (mut integers, mut field) = (Self::default(), 0);
+        while let Some(kind) = reader.next_field(&mut field)? {
             match (kind, field) {
                 (TRUE | FALSE, 0..8) => integers.0[field as usize] = Some((kind == TRUE).into()),
-                (I16..=I64, 0..8) => integers.0[field as usize] = Some(self.signed()?),
-                (STRUCT, ..=8) => nested(self)?,
-                _ => self.skip(kind, 0)?,
+                (I16..=I64, 0..8) => integers.0[field as usize] = Some(reader.signed()?),
+                (STRUCT, ..=8) => nested(reader)?,
+                _ => reader.skip(kind, 0)?,
             }
         }
         Ok(integers)
     }
 
-    fn skip(&mut self, kind: u8, depth: usize) -> Result<(), Stop> {
-        // Only as a field does a boolean travel in its type.
-        let element = |kind| {
-            if matches!(kind, TRUE | FALSE) {
-                BYTE
-            } else {
-                kind
-            }
-        };
-        match kind {
-            _ if depth > DEEPEST => Err(Stop::Invalid),
-            TRUE | FALSE => Ok(()),
-            BYTE => self.pass(1),
-            I16..=I64 => self.varint().map(drop),
-            DOUBLE => self.pass(8),
-            UUID => self.pass(16),
-            BINARY => self.varint().and_then(|len| self.pass(len)),
-            LIST | SET => {
-                let byte = self.byte()?;
-                let len = if byte >> 4 == 15 {
-                    self.varint()?
-                } else {
-                    (byte >> 4).into()
-                };
-                (0..len).try_for_each(|_| self.skip(element(byte & 15), depth + 1))
-            }
-            MAP => {
-                let len = self.varint()?;
-                let kinds = if len == 0 { 0 } else { self.byte()? };
-                let mut pairs = (0..len).flat_map(|_| [kinds >> 4, kinds & 15]);
-                pairs.try_for_each(|kind| self.skip(element(kind), depth + 1))
-            }
-            STRUCT => {
-                while let Some(kind) = self.next_field(&mut 0)? {
-                    self.skip(kind, depth + 1)?;
-                }
-                Ok(())
-            }
-            _ => Err(Stop::Invalid),
-        }
+    fn get(&self, field: usize) -> Result<u32> {
+        let value = self.0[field].filter(|value| (0..=i32::MAX.into()).contains(value));
+        let invalid = || exec_datafusion_err!("a field of its header is missing or negative");
+        value.map(|value| value as u32).ok_or_else(invalid)
     }
 }

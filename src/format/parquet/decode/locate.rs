@@ -200,11 +200,11 @@ impl OpenSelection {
                 });
             }
         }
-        let ranges = chunks
-            .iter()
-            .flat_map(|chunk| &chunk.extents)
-            .map(|e| e.bytes.clone());
-        let source = Source::open(&selection.store, &selection.object, ranges.collect()).await;
+        let sets = chunks.chunk_by(|a, b| a.group == b.group).map(|group| {
+            let extents = group.iter().flat_map(|chunk| &chunk.extents);
+            extents.map(|extent| extent.bytes.clone()).collect()
+        });
+        let source = (selection.store.open(&selection.object, sets.collect())).await;
         let source = source.map_err(named)?;
         Ok(Self {
             selection,
@@ -223,10 +223,9 @@ impl OpenSelection {
             .flat_map(|open| open.chunks.chunks(each).map(move |chunks| (open, chunks)));
         let walked = stream.map_in_parallel(&tasks.collect_vec(), |(open, chunks)| {
             let mut headers = HeaderReader::new(&open.source);
-            chunks
-                .iter()
-                .map(|chunk| open.walk(chunk, &mut headers))
-                .collect::<Result<Vec<_>>>()
+            let walked = chunks.iter().map(|chunk| open.walk(chunk, &mut headers));
+            let walked = walked.collect::<Result<Vec<_>>>();
+            walked.or_else(|error| open.source.check(&open.selection.object).and(Err(error)))
         })?;
         let mut walked = walked.into_iter().flatten();
         let located = selections.into_iter().map(|open| LocatedSelection {
@@ -241,6 +240,7 @@ impl OpenSelection {
     fn walk(&self, wanted: &ChunkExtents, headers: &mut HeaderReader) -> Result<Chunk> {
         let (group, leaf) = (wanted.group, wanted.leaf);
         let column = &self.columns.leaves[leaf];
+        let stored = self.selection.metadata.metadata().row_group(group);
         let named = |page, error| in_page(&self.selection, column, group, Some(page), error);
         let mut chunk = Chunk {
             group,
@@ -254,7 +254,7 @@ impl OpenSelection {
             let (mut offset, mut number) = (extent.bytes.start, extent.first_page);
 
             while offset < extent.bytes.end {
-                let header = headers.read(offset..extent.bytes.end);
+                let header = headers.read(stored.column(column.index), offset..extent.bytes.end);
                 let page = StoredPage {
                     offset,
                     header: header.map_err(|e| named(number, e))?,

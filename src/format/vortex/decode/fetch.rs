@@ -37,6 +37,9 @@ impl Fetched {
             let read = piece.located.source.read(offset + within as u64, room);
             read.map_err(|error| in_file(&piece.selection.object, error))
         })?;
+        for piece in &pieces {
+            piece.located.source.check(&piece.selection.object)?;
+        }
         Ok(Self {
             pieces,
             input,

@@ -15,6 +15,9 @@ use crate::format::source::Source;
 use crate::format::vortex::columns::{Chunk, Stored, overlapping};
 use crate::format::vortex::selection::VortexSelection;
 
+/// The columns of a round are read in about this many tasks, so a small file's are read in one.
+const TASKS: usize = 32;
+
 /// A selection whose segments the store is ready to hand over.
 pub struct OpenSelection {
     selection: VortexSelection,
@@ -28,26 +31,29 @@ pub struct LocatedSelection {
 }
 
 impl OpenSelection {
-    /// Asks the store for the selected segments, and for no others.
+    /// Asks the store for the selected segments.
     pub async fn open(selection: VortexSelection) -> Result<Self> {
         let named = |error| in_file(&selection.object, error);
-        let runs = selection.segment_runs().map_err(named)?;
-        let ranges = runs.into_iter().map(|run| run.bytes).collect();
-        let source = Source::open_bridging(&selection.store, &selection.object, ranges, 0).await;
+        let sets = selection.segment_bytes().map_err(named)?;
+        let source = selection.store.open(&selection.object, sets).await;
         let source = source.map_err(named)?;
         Ok(Self { selection, source })
     }
 
     /// Reads the tail of each segment of all of `selections`.
     pub fn locate(stream: &Stream, selections: Vec<Self>) -> Result<Vec<Arc<LocatedSelection>>> {
-        let columns = selections.iter().flat_map(|open| {
-            let columns = open.selection.leaves.iter();
-            columns.map(move |column| (open, *column))
+        let columns: usize = selections.iter().map(|it| it.selection.leaves.len()).sum();
+        let tasks = selections.iter().flat_map(|open| {
+            let columns = open.selection.leaves.chunks(columns.div_ceil(TASKS).max(1));
+            columns.map(move |columns| (open, columns))
         });
-        let read = |(open, column): &(&Self, usize)| open.read_column(*column);
-        let mut columns = stream
-            .map_in_parallel(&columns.collect_vec(), read)?
-            .into_iter();
+        let read = |(open, columns): &(&Self, &[usize])| {
+            let trees = columns.iter().map(|column| open.read_column(*column));
+            let trees = trees.collect::<Result<Vec<_>>>();
+            trees.or_else(|error| open.source.check(&open.selection.object).and(Err(error)))
+        };
+        let trees = stream.map_in_parallel(&tasks.collect_vec(), read)?;
+        let mut columns = trees.into_iter().flatten();
         let located = selections.into_iter().map(|open| LocatedSelection {
             columns: columns.by_ref().take(open.selection.leaves.len()).collect(),
             source: open.source,
