@@ -14,21 +14,25 @@ use datafusion_cuda::internals::{VORTEX_ADVICE, is_hidden};
 use futures::TryStreamExt;
 use parking_lot::RwLock;
 
+use crate::stores::Stores;
+
 /// Makes Parquet and Vortex tables ours, and leaves other formats to DataFusion.
 #[derive(Debug)]
 pub struct FileTables {
     state: Weak<RwLock<SessionState>>,
+    stores: Arc<Stores>,
     other_formats: DynamicListTableFactory,
 }
 
 impl FileTables {
-    pub fn new(ctx: &SessionContext) -> Self {
+    pub fn new(ctx: &SessionContext, stores: Arc<Stores>) -> Self {
         let other_formats = DynamicListTableFactory::default();
         other_formats
             .session_store()
             .with_state(ctx.state_weak_ref());
         Self {
             state: ctx.state_weak_ref(),
+            stores,
             other_formats,
         }
     }
@@ -42,6 +46,7 @@ impl UrlTableFactory for FileTables {
         let Ok(url) = ListingTableUrl::parse(location) else {
             return Ok(None);
         };
+        self.stores.connect_once(url.as_ref()).await?;
         match data_format(&state, &url).await.as_deref() {
             Some("parquet") => {}
             Some("vortex") if cfg!(feature = "vortex") => {}

@@ -1,6 +1,7 @@
 //! The `datafusion-cuda` shell: datafusion-cli's, with the GPU on.
 
 mod file_tables;
+mod stores;
 
 use std::io::{IsTerminal, read_to_string, stdin};
 use std::path::PathBuf;
@@ -23,6 +24,7 @@ use datafusion_cli::print_options::{MaxRows, PrintOptions};
 use datafusion_cuda::WithGpu;
 
 use self::file_tables::FileTables;
+use self::stores::{Shell, Stores};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -76,7 +78,7 @@ async fn run(matches: &ArgMatches) -> Result<()> {
     let args = Args::from_arg_matches(matches).map_err(external)?;
     let reads_stdin = args.command.is_empty() && args.file.is_empty();
     let prompts = reads_stdin && stdin().is_terminal();
-    let ctx = session(&args, reads_stdin).await?;
+    let shell = session(&args, reads_stdin).await?;
     let mut print = PrintOptions {
         format: args.format,
         quiet: args.quiet,
@@ -95,13 +97,13 @@ async fn run(matches: &ArgMatches) -> Result<()> {
         if !args.quiet {
             println!("datafusion-cuda {}", env!("CARGO_PKG_VERSION"));
         }
-        return exec_from_repl(&ctx, &mut print).await.map_err(external);
+        return exec_from_repl(&shell, &mut print).await.map_err(external);
     }
     let scripts = match reads_stdin {
         true => vec![read_to_string(stdin())?],
         false => scripts(args, matches)?,
     };
-    exec_from_commands(&ctx, scripts, &print).await
+    exec_from_commands(&shell, scripts, &print).await
 }
 
 /// The text of each `-c` and `-f`, in the order of the command line.
@@ -119,7 +121,7 @@ fn scripts(args: Args, matches: &ArgMatches) -> Result<Vec<String>> {
     Ok(scripts.into_iter().map(|(_, text)| text).collect())
 }
 
-async fn session(args: &Args, reads_stdin: bool) -> Result<SessionContext> {
+async fn session(args: &Args, reads_stdin: bool) -> Result<Shell> {
     let mut options = ConfigOptions::from_env()?;
     if std::env::var_os("DATAFUSION_EXPLAIN_FORMAT").is_none() {
         options.explain.format = ExplainFormat::Tree;
@@ -131,7 +133,8 @@ async fn session(args: &Args, reads_stdin: bool) -> Result<SessionContext> {
     if reads_stdin {
         config.set_extension(Arc::new(StdinCarriesCommands));
     }
-    let mut runtime = RuntimeEnvBuilder::new();
+    let stores = Arc::new(Stores::default());
+    let mut runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores.clone());
     if let Some(bytes) = args.memory_limit {
         runtime = runtime.with_memory_limit(bytes, 1.0);
     }
@@ -140,10 +143,11 @@ async fn session(args: &Args, reads_stdin: bool) -> Result<SessionContext> {
     ctx.register_udtf("parquet_metadata", Arc::new(ParquetMetadataFunc {}));
 
     let catalogs = Arc::clone(ctx.state().catalog_list());
-    let catalogs = DynamicFileCatalog::new(catalogs, Arc::new(FileTables::new(&ctx)));
+    let tables = FileTables::new(&ctx, Arc::clone(&stores));
+    let catalogs = DynamicFileCatalog::new(catalogs, Arc::new(tables));
     let catalogs = DynamicObjectStoreCatalog::new(Arc::new(catalogs), ctx.state_weak_ref());
     ctx.register_catalog_list(Arc::new(catalogs));
-    Ok(ctx)
+    Ok(Shell { ctx, stores })
 }
 
 fn external(error: impl std::error::Error + Send + Sync + 'static) -> DataFusionError {
