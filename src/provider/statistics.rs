@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
+use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::stats::NdvFallback;
-use datafusion::common::{Result, Statistics, TableReference};
+use datafusion::common::{ColumnStatistics, Result, Statistics, TableReference};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{
     FileGroup, FileScanConfig, FileScanConfigBuilder, FileSource, ParquetSource,
@@ -13,12 +14,13 @@ use datafusion::datasource::physical_plan::{
 use datafusion::execution::cache::cache_manager::{
     CachedFileMetadata, FileStatisticsCache, SchemaFingerprint, TableScopedPath,
 };
-use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_expr::LexOrdering;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use object_store::ObjectMeta;
 
+use crate::device::join;
+use crate::format::local::{CacheShare, is_stamped};
 use crate::format::parquet::footer::{Footers, reader_metadata};
 use crate::format::parquet::statistics::{file_ordering, file_statistics};
 use crate::format::read::{catch_damage_async, in_file, version};
@@ -30,7 +32,7 @@ use crate::plan::without_unproven_bounds;
 /// `config` with statistics, if the session collects them. Files beyond the first `rows_wanted`
 /// rows are left out unopened.
 pub async fn attach(
-    config: FileScanConfig,
+    mut config: FileScanConfig,
     rows_wanted: Option<usize>,
     state: &dyn Session,
 ) -> Result<FileScanConfig> {
@@ -42,37 +44,60 @@ pub async fn attach(
     let rows_wanted = rows_wanted.filter(|_| is_free).unwrap_or(usize::MAX);
     let execution = &state.config_options().execution;
 
-    let source = FooterStatistics::try_new(&config, state)?;
-    let files = config.file_groups.iter().enumerate();
-    let files = files.flat_map(|(group, files)| files.iter().map(move |file| (group, file)));
-    let described = files.map(|(group, file)| source.describe(group, file));
-    let described = described.collect_vec();
-    let listed = described.len();
-    let mut described = stream::iter(described).buffered(execution.meta_fetch_concurrency.get());
-    let mut groups = vec![Vec::new(); config.file_groups.len()];
+    let listed = config.file_groups.iter().map(FileGroup::len).sum();
+    let source = Arc::new(FooterStatistics::try_new(&config, state, listed)?);
+    let at_once = execution.meta_fetch_concurrency.get();
+    // A task for each of thousands of local files would cost as much as their footers.
+    let is_local = config
+        .file_groups
+        .iter()
+        .flat_map(FileGroup::iter)
+        .all(|it| is_stamped(&it.object_meta));
+    let each = match is_local && rows_wanted == usize::MAX {
+        true => (listed / (4 * at_once)).max(1),
+        false => 1,
+    };
+    let mut groups = vec![(Vec::new(), Vec::new()); config.file_groups.len()];
+    let mut parts = Vec::new();
+    for (group, files) in std::mem::take(&mut config.file_groups)
+        .into_iter()
+        .enumerate()
+    {
+        let files = files.into_inner().into_iter().chunks(each);
+        parts.extend(files.into_iter().map(|part| (group, part.collect_vec())));
+    }
+    let start = |(group, files): (usize, _)| {
+        let task = SpawnedTask::spawn(Arc::clone(&source).describe_all(files));
+        join(task).map(move |described| Result::<_>::Ok((group, described??)))
+    };
+    let mut described = stream::iter(parts).map(start).buffered(at_once).boxed();
     let (mut kept, mut rows) = (0, 0usize);
     while rows <= rows_wanted
-        && let Some((group, file)) = described.try_next().await?
+        && let Some((group, (files, total))) = described.try_next().await?
     {
-        let counted = file.statistics.as_ref().map(|s| s.num_rows);
-        rows = rows.saturating_add(counted.and_then(|n| n.get_value().copied()).unwrap_or(0));
-        groups[group].push(file);
-        kept += 1;
+        rows = rows.saturating_add(total.num_rows.get_value().copied().unwrap_or(0));
+        kept += files.len();
+        let (all, totals): &mut (Vec<_>, Vec<_>) = &mut groups[group];
+        all.extend(files);
+        totals.push(total);
     }
     if kept < listed {
-        groups.retain(|group| !group.is_empty());
+        groups.retain(|(files, _)| !files.is_empty());
     }
 
-    let schema = config.file_source.table_schema().table_schema();
-    let groups = groups.into_iter().map(|files| with_total(files, schema));
-    let groups: Vec<_> = groups.try_collect()?;
+    let schema = &source.table_schema;
+    let groups = groups.into_iter().map(|(files, totals)| {
+        let total = merge(totals.iter(), schema)?;
+        Ok(FileGroup::new(files).with_statistics(Arc::new(total)))
+    });
+    let groups = groups.collect::<Result<Vec<_>>>()?;
     let totals = groups.iter().filter_map(|g| g.file_statistics(None));
     let total = merge(totals, schema)?;
     let mut orderings = config.output_ordering.clone();
     if orderings.is_empty() {
         orderings.extend(common_ordering(&groups));
     }
-    let config = FileScanConfigBuilder::from(config.clone())
+    let config = FileScanConfigBuilder::from(config)
         .with_file_groups(groups)
         .with_statistics(if kept < listed {
             total.to_inexact()
@@ -104,11 +129,6 @@ fn chain_sorted_files(config: &mut FileScanConfig, partitions: usize) {
     }
 }
 
-fn with_total(files: Vec<PartitionedFile>, schema: &SchemaRef) -> Result<FileGroup> {
-    let total = merge(files.iter().filter_map(|f| f.statistics.as_deref()), schema)?;
-    Ok(FileGroup::new(files).with_statistics(Arc::new(total)))
-}
-
 fn merge<'a>(
     parts: impl Iterator<Item = &'a Statistics>,
     schema: &SchemaRef,
@@ -127,51 +147,72 @@ fn common_ordering(groups: &[FileGroup]) -> Option<LexOrdering> {
 }
 
 /// The statistics of one table's files, kept in DataFusion's cache apart from its own.
-struct FooterStatistics<'a> {
-    store: Storage,
-    runtime: &'a RuntimeEnv,
-    source: &'a dyn FileSource,
-    schema: &'a SchemaRef,
+struct FooterStatistics {
+    footers: Footers,
+    #[cfg(feature = "vortex")]
+    runtime: Arc<datafusion::execution::runtime_env::RuntimeEnv>,
+    source: Arc<dyn FileSource>,
+    schema: SchemaRef,
+    /// With the hive columns.
+    table_schema: SchemaRef,
     /// An adapter may give any column values other than those stored.
     is_adapted: bool,
-    cache: Option<Arc<FileStatisticsCache>>,
+    cache: Option<(Arc<FileStatisticsCache>, CacheShare)>,
     cache_scope: TableReference,
     fingerprint: Arc<SchemaFingerprint>,
 }
 
-impl<'a> FooterStatistics<'a> {
-    fn try_new(config: &'a FileScanConfig, state: &'a dyn Session) -> Result<Self> {
+impl FooterStatistics {
+    fn try_new(config: &FileScanConfig, state: &dyn Session, files: usize) -> Result<Self> {
         let (runtime, url) = (state.runtime_env(), &config.object_store_url);
+        let store = Storage::new(
+            runtime.object_store(url)?,
+            state.config(),
+            Default::default(),
+        );
+        let options = match config.file_source.downcast_ref::<ParquetSource>() {
+            Some(source) => &source.table_parquet_options().global,
+            None => &state.config_options().execution.parquet,
+        };
+        let cache = runtime.cache_manager.get_file_statistic_cache();
         Ok(Self {
-            store: Storage::new(
-                runtime.object_store(url)?,
-                state.config(),
-                Default::default(),
-            ),
-            runtime,
-            source: config.file_source.as_ref(),
-            schema: config.file_schema(),
+            footers: Footers::new(store, runtime, options, Arc::default(), files),
+            #[cfg(feature = "vortex")]
+            runtime: Arc::clone(runtime),
+            source: Arc::clone(&config.file_source),
+            schema: Arc::clone(config.file_schema()),
+            table_schema: Arc::clone(config.file_source.table_schema().table_schema()),
             is_adapted: config.expr_adapter_factory.is_some(),
-            cache: runtime.cache_manager.get_file_statistic_cache(),
+            cache: cache.map(|it| (Arc::clone(&it), CacheShare::new(files, it.cache_limit()))),
             cache_scope: TableReference::partial(env!("CARGO_PKG_NAME"), url.as_str()),
             fingerprint: Arc::new(SchemaFingerprint::from_schema(config.file_schema())),
         })
     }
 
-    async fn describe(
-        &self,
-        group: usize,
-        file: &PartitionedFile,
-    ) -> Result<(usize, PartitionedFile)> {
+    /// `files` with their statistics, and the total of those.
+    async fn describe_all(
+        self: Arc<Self>,
+        files: Vec<PartitionedFile>,
+    ) -> Result<(Vec<PartitionedFile>, Statistics)> {
+        let mut described = Vec::with_capacity(files.len());
+        for file in files {
+            described.push(self.describe(file).await?);
+        }
+        let parts = described.iter().filter_map(|it| it.statistics.as_deref());
+        let total = merge(parts, &self.table_schema)?;
+        Ok((described, total))
+    }
+
+    async fn describe(&self, file: PartitionedFile) -> Result<PartitionedFile> {
         let entry = catch_damage_async(self.entry(&file.object_meta)).await;
         let mut entry = entry.map_err(|error| in_file(&file.object_meta, error))?;
         if self.is_adapted {
-            let unknown = Statistics::new_unknown(self.schema);
+            let unknown = Statistics::new_unknown(&self.schema);
             entry.statistics = Arc::new(unknown.with_num_rows(entry.statistics.num_rows));
             entry.ordering = None;
         }
-        let file = file.clone().with_statistics(entry.statistics);
-        Ok((group, file.with_ordering(entry.ordering)))
+        let file = file.with_statistics(entry.statistics);
+        Ok(file.with_ordering(entry.ordering))
     }
 
     async fn entry(&self, object: &ObjectMeta) -> Result<CachedFileMetadata> {
@@ -179,7 +220,7 @@ impl<'a> FooterStatistics<'a> {
             table: Some(self.cache_scope.clone()),
             path: object.location.clone(),
         };
-        if let Some(entry) = self.cache.as_ref().and_then(|cache| cache.get(&key))
+        if let Some(entry) = self.cache.as_ref().and_then(|(cache, _)| cache.get(&key))
             && version(&entry.meta) == version(object)
             && entry.schema_fingerprint == self.fingerprint
         {
@@ -192,7 +233,10 @@ impl<'a> FooterStatistics<'a> {
             Arc::new(statistics),
             ordering,
         );
-        if let Some(cache) = &self.cache {
+        let bytes = self.schema.fields().len() * size_of::<ColumnStatistics>();
+        if let Some((cache, share)) = &self.cache
+            && share.admits(object, bytes)
+        {
             cache.put(&key, entry.clone());
         }
         Ok(entry)
@@ -202,19 +246,19 @@ impl<'a> FooterStatistics<'a> {
         #[cfg(feature = "vortex")]
         if self.source.is::<vortex::source::PruningVortexSource>() {
             let footer =
-                vortex::footer::VortexFooter::load(&self.store, self.runtime, object).await?;
+                vortex::footer::VortexFooter::load(self.footers.store(), &self.runtime, object)
+                    .await?;
             return Ok((
-                vortex::statistics::file_statistics(footer, self.schema),
+                vortex::statistics::file_statistics(footer, &self.schema),
                 None,
             ));
         }
         let Some(source) = self.source.downcast_ref::<ParquetSource>() else {
-            return Ok((Statistics::new_unknown(self.schema), None));
+            return Ok((Statistics::new_unknown(&self.schema), None));
         };
-        let (store, options) = (self.store.clone(), &source.table_parquet_options().global);
-        let footers = Footers::new(store, self.runtime, options, Arc::default());
-        let metadata = reader_metadata(footers.footer(object).await?, None, self.schema, options)?;
-        let ordering = file_ordering(&metadata, self.schema);
-        Ok((file_statistics(&metadata, self.schema)?, ordering))
+        let (schema, options) = (&self.schema, &source.table_parquet_options().global);
+        let metadata = reader_metadata(self.footers.footer(object).await?, None, schema, options)?;
+        let ordering = file_ordering(&metadata, schema);
+        Ok((file_statistics(&metadata, schema)?, ordering))
     }
 }

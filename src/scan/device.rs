@@ -17,11 +17,14 @@ use super::ScanMetrics;
 use crate::array::DeviceBatch;
 use crate::device::{Device, Share, Stream, Turn, is_too_large, join};
 use crate::format::selection::{RowGroupSelection, Selection};
+use crate::format::storage::SMALL_FILE_BYTES;
 use crate::format::{Format, OnDevice, Piece, Size};
 
 /// Enough work to fill the card, and little enough that the link is soon fed again.
 const ROUND_STORED_BYTES: usize = 64 << 20;
-/// A round holds each of its files open, so a scan's rounds share this many.
+/// Enough small files to share the cost of its launches and waits.
+const ROUND_FILES: usize = 128;
+/// A round holds each of its large files open, so a scan's rounds share this many.
 const OPEN_FILES: usize = 256;
 const ROUNDS_IN_FLIGHT: usize = 6;
 /// With more in flight in all partitions, rounds are smaller than other batches.
@@ -327,7 +330,13 @@ impl<T: Clone, F: Format> Gathering<T, F> {
     fn is_full(&self, same_file: bool) -> bool {
         self.size.stored >= ROUND_STORED_BYTES
             || self.size.decoded >= self.most_decoded
-            || (!same_file && self.round.len() >= self.most_files)
+            || (!same_file && self.has_enough_files())
+    }
+
+    fn has_enough_files(&self) -> bool {
+        let files = self.round.iter().map(|(_, selection)| &selection.object);
+        let open = files.filter(|file| file.size > SMALL_FILE_BYTES);
+        self.round.len() >= ROUND_FILES || open.count() >= self.most_files
     }
 
     fn take(&mut self) -> Option<Tagged<T, F>> {

@@ -25,7 +25,7 @@ use datafusion::common::Result;
 use datafusion::common::config::{ParquetOptions, TableParquetOptions};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::ParquetVirtualColumn;
-use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileSource, ParquetSource};
 use datafusion::execution::TaskContext;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::projection::ProjectionExprs;
@@ -147,12 +147,13 @@ impl Scan {
         let store = runtime.object_store(&self.config.object_store_url)?;
         let store = Storage::new(store, context.session_config(), self.requests.clone());
         let loads = Arc::clone(&self.footer_loads);
+        let files = self.config.file_groups.iter().map(FileGroup::len).sum();
         let batch_size = context.session_config().batch_size();
         Ok(Arc::new(PartitionScan {
             scan: Arc::clone(self),
             index,
             context: Arc::clone(context),
-            footers: Footers::new(store, &runtime, &self.options, loads),
+            footers: Footers::new(store, &runtime, &self.options, loads, files),
             batch_size: self.config.batch_size.unwrap_or(batch_size).min(batch_size),
             metrics: ScanMetrics::new(metrics, index),
         }))

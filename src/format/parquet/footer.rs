@@ -29,7 +29,7 @@ use parquet::file::metadata::{
 use super::shape::{check_footer, check_offset_indexes, offset_index_starts};
 use crate::format::VORTEX_ADVICE;
 use crate::format::limits::check_footer_size;
-use crate::format::local::is_stamped;
+use crate::format::local::{CacheShare, is_stamped};
 use crate::format::read::{catch_damage, catch_damage_async, version};
 use crate::format::storage::Storage;
 
@@ -48,21 +48,26 @@ pub struct FooterLoads(Mutex<HashMap<(Path, bool), WeakShared<Load>>>);
 pub struct Footers {
     store: Storage,
     cache: Arc<FileMetadataCache>,
+    share: CacheShare,
     prefetch: Option<usize>,
     loads: Arc<FooterLoads>,
 }
 
 impl Footers {
-    /// Footers from `store`, each first read with `options.metadata_size_hint` bytes of its file.
+    /// The footers of so many `files` in `store`, each first read with `options.metadata_size_hint`
+    /// bytes of its file.
     pub fn new(
         store: Storage,
         runtime: &RuntimeEnv,
         options: &ParquetOptions,
         loads: Arc<FooterLoads>,
+        files: usize,
     ) -> Self {
+        let cache = runtime.cache_manager.get_file_metadata_cache();
         Self {
             store,
-            cache: runtime.cache_manager.get_file_metadata_cache(),
+            share: CacheShare::new(files, cache.cache_limit()),
+            cache,
             prefetch: options.metadata_size_hint,
             loads,
         }
@@ -138,12 +143,14 @@ impl Footers {
         load: impl Future<Output = Result<ParquetMetaData>> + Send + 'static,
     ) -> Result<Arc<ParquetMetaData>> {
         let key = (object.location.clone(), page_index);
-        let (cache, object) = (Arc::clone(&self.cache), object.clone());
+        let (cache, share, object) = (Arc::clone(&self.cache), self.share, object.clone());
         let load = async move {
             let footer = Arc::new(catch_damage_async(load).await?);
-            let cached = Arc::new(CachedParquetMetaData::new(Arc::clone(&footer)));
-            let location = object.location.clone();
-            cache.put(&location, CachedFileMetadataEntry::new(object, cached));
+            if share.admits(&object, footer.memory_size()) {
+                let cached = Arc::new(CachedParquetMetaData::new(Arc::clone(&footer)));
+                let location = object.location.clone();
+                cache.put(&location, CachedFileMetadataEntry::new(object, cached));
+            }
             Ok(footer)
         };
         let shared = {
