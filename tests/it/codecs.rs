@@ -2,51 +2,15 @@
 
 use std::io::Write;
 
-use datafusion_cuda::internals::{Codec, Compressed, Report, decompress, describe_fault};
+use datafusion_cuda::internals::{Codec, Report, describe_fault};
 use rand::prelude::*;
 
+use crate::fuzz::codecs::{CODECS, inflate_on_host};
 use crate::gpu::device;
 use crate::random::seeded;
 
-const CODECS: [Codec; 3] = [Codec::Snappy, Codec::Lz4Block, Codec::Zstd];
-const GUARD: [u8; 16] = [0xa5; 16];
-
-/// Decompresses pages, given with their stated sizes, in one call. Inputs are at odd addresses, and
-/// nothing between the outputs may change.
 fn inflate(codec: Codec, pages: &[(Vec<u8>, usize)]) -> (Vec<Vec<u8>>, Option<Report>) {
-    let (mut input, mut output, mut places) = (Vec::new(), GUARD.to_vec(), Vec::new());
-    for (bytes, len) in pages {
-        input.push(0xff);
-        places.push((input.len(), output.len()));
-        input.extend(bytes);
-        output.resize(output.len() + len.next_multiple_of(16), 0x5a);
-        output.extend(GUARD);
-    }
-    let job = device().run_blocking(|stream| {
-        let (from, to) = (stream.table(&input)?, stream.alloc(output.len())?);
-        stream.write(&to, &output)?;
-        let error = stream.alloc_zeroed(8)?;
-        let table: Vec<_> = (0..)
-            .zip(pages.iter().zip(&places))
-            .map(|(item, ((bytes, len), &(input, output)))| Compressed {
-                input: from.offset(input),
-                output: stream.ptr::<u8>(&to).offset(output),
-                input_len: bytes.len() as u32,
-                output_len: *len as u32,
-                item,
-            })
-            .collect();
-        // SAFETY: the stream holds the three buffers, in which the pages are laid out above.
-        unsafe { decompress(stream, codec, &table, stream.ptr(&error)) }?;
-        Ok((stream.read::<u8>(&to)?, stream.read::<u64>(&error)?[0]))
-    });
-    let (output, error) = job.unwrap();
-    let outputs = pages.iter().zip(places).map(|((_, len), (_, at))| {
-        assert_eq!(output[at - 16..][..16], GUARD);
-        assert_eq!(output[at + len.next_multiple_of(16)..][..16], GUARD);
-        output[at..at + len].to_vec()
-    });
-    (outputs.collect(), Report::from_word(error))
+    crate::fuzz::codecs::inflate(&device(), codec, pages)
 }
 
 /// Checks pairs of a stream and what it holds.
@@ -68,24 +32,12 @@ fn fault_of(codec: Codec, stream: &[u8], len: usize) -> &'static str {
     describe_fault(report.code)
 }
 
-fn compress(codec: Codec, plain: &[u8]) -> Vec<u8> {
+pub fn compress(codec: Codec, plain: &[u8]) -> Vec<u8> {
     match codec {
         Codec::Snappy => snap::raw::Encoder::new().compress_vec(plain).unwrap(),
         Codec::Lz4Block => lz4_flex::block::compress(plain),
         Codec::Zstd => zstd::bulk::compress(plain, 1).unwrap(),
     }
-}
-
-fn inflate_on_host(codec: Codec, stream: &[u8], len: usize) -> Option<Vec<u8>> {
-    let mut plain = vec![0; len];
-    let written = match codec {
-        Codec::Snappy => snap::raw::Decoder::new()
-            .decompress(stream, &mut plain)
-            .ok(),
-        Codec::Lz4Block => lz4_flex::block::decompress_into(stream, &mut plain).ok(),
-        Codec::Zstd => zstd::bulk::decompress_to_buffer(stream, &mut plain).ok(),
-    };
-    (written == Some(len)).then_some(plain)
 }
 
 fn noise(rng: &mut StdRng, len: usize) -> Vec<u8> {
@@ -94,10 +46,10 @@ fn noise(rng: &mut StdRng, len: usize) -> Vec<u8> {
     bytes
 }
 
-const KINDS: usize = 7;
+pub const KINDS: usize = 7;
 
 /// Bytes like those of one kind of page.
-fn sample(rng: &mut StdRng, kind: usize, len: usize) -> Vec<u8> {
+pub fn sample(rng: &mut StdRng, kind: usize, len: usize) -> Vec<u8> {
     let words: Vec<Vec<u8>> = (0..60)
         .map(|i| (0..2 + i % 9).map(|_| rng.random_range(97..123)).collect())
         .collect();

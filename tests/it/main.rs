@@ -3,12 +3,17 @@
 mod arrays;
 mod codecs;
 mod decoding;
+#[path = "../../fuzz/src/lib.rs"]
+mod fuzz;
 mod gpu;
 mod kernels;
 mod nulls;
 mod operators;
 mod partition;
 mod random;
+#[macro_use]
 mod sql;
+#[cfg(unix)]
+mod storage;
 #[cfg(feature = "vortex")]
 mod vortex;

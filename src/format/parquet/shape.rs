@@ -9,8 +9,9 @@ use parquet::file::metadata::ParquetMetaData;
 use super::thrift::{BINARY, I16, I64, LIST, Reader, STRUCT, Stop};
 use crate::format::limits::{MOST_FOOTER_BYTES, check_limit};
 
-/// Groups around a column. A list or a map takes two.
-const DEEPEST_NESTING: u64 = 200;
+/// Groups around a column, of which a list or a map takes two. In a debug build, Arrow needs 20 KB
+/// of stack for each.
+const DEEPEST_NESTING: u64 = 100;
 const WIDEST_VALUE: u64 = 256 << 20;
 /// The parquet crate numbers them in 16 bits.
 const MOST_ROW_GROUPS: u64 = 1 << 15;

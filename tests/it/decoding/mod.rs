@@ -2,7 +2,7 @@
 
 mod damage;
 mod layouts;
-mod random_tables;
+pub mod random_tables;
 
 use std::sync::Arc;
 

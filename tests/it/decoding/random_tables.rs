@@ -11,7 +11,7 @@ use rand::prelude::*;
 use super::*;
 use crate::random::{self, Shape};
 
-pub(super) fn random_properties(rng: &mut StdRng, schema: &Schema) -> WriterPropertiesBuilder {
+pub fn random_properties(rng: &mut StdRng, schema: &Schema) -> WriterPropertiesBuilder {
     let version = *[WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0]
         .choose(rng)
         .unwrap();

@@ -3,15 +3,17 @@
 
 /// Runs each `async fn(Side)` as `host::NAME` and `device::NAME`.
 macro_rules! on_both_sides {
-    ($($test:ident),* $(,)?) => {
+    ($($(#[$attribute:meta])* $test:ident),* $(,)?) => {
         mod host {
             $(#[tokio::test]
+            $(#[$attribute])*
             async fn $test() {
                 super::$test($crate::sql::support::Side::Host).await
             })*
         }
         mod device {
             $(#[tokio::test]
+            $(#[$attribute])*
             #[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
             async fn $test() {
                 super::$test($crate::sql::support::Side::Device).await
@@ -29,8 +31,8 @@ mod public_files;
 mod right_answers;
 mod session;
 #[cfg(feature = "cli")]
-mod shell;
-mod store;
+pub mod shell;
+pub mod store;
 pub mod support;
 mod tables;
 mod tpch;

@@ -5,13 +5,13 @@ use std::process::Command;
 
 use super::support::*;
 
-fn binary() -> String {
+pub fn binary() -> String {
     let named = std::env::var("DATAFUSION_CUDA_SHELL");
     named.unwrap_or_else(|_| env!("CARGO_BIN_EXE_datafusion-cuda").into())
 }
 
 /// The exit status, standard output and standard error of `shell`.
-fn outcome(mut shell: Command, args: &[&str], input: &str) -> (i32, String, String) {
+pub fn outcome(mut shell: Command, args: &[&str], input: &str) -> (i32, String, String) {
     let folder = Folder::new();
     folder.put("input", input);
     let input = File::open(folder.path("input")).unwrap();

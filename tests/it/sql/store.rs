@@ -1,13 +1,15 @@
-//! An object store in memory that records what is read, and can spoil it.
+//! An object store in memory that records what is read, and can delay or spoil it.
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use datafusion::prelude::SessionContext;
-use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::{
@@ -15,11 +17,24 @@ use object_store::{
     ObjectStore, ObjectStoreExt, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 /// The folder that the store's files are in.
 pub const LOCATION: &str = "test://bucket/t/";
 
 type Fault = Box<dyn FnMut(&mut Vec<u8>) -> Result<()> + Send>;
+
+/// What the store does about ETags.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Tags {
+    #[default]
+    Strong,
+    /// Strong, but it ignores `If-Match`.
+    Unheeded,
+    /// The same for every version.
+    Weak,
+    None,
+}
 
 /// Every file has the same time, as if all were written within one second.
 #[derive(Default)]
@@ -27,6 +42,13 @@ pub struct TestStore {
     inner: InMemory,
     reads: Mutex<Vec<(Path, Range<u64>)>>,
     fault: Mutex<Option<Fault>>,
+    listings: Mutex<usize>,
+    tags: Mutex<Tags>,
+    latency: Mutex<Duration>,
+    is_held: watch::Sender<bool>,
+    /// Each read has a reference until it is answered, and each answer for as long as it lives.
+    unanswered: Arc<()>,
+    answers: Arc<()>,
 }
 
 impl TestStore {
@@ -36,7 +58,7 @@ impl TestStore {
         store
     }
 
-    pub async fn write(&self, name: &str, bytes: Vec<u8>) {
+    pub async fn write(&self, name: &str, bytes: impl Into<PutPayload>) {
         let path = Path::from(format!("t/{name}"));
         self.inner.put(&path, bytes.into()).await.unwrap();
     }
@@ -50,10 +72,76 @@ impl TestStore {
     pub fn spoil(&self, fault: impl FnMut(&mut Vec<u8>) -> Result<()> + Send + 'static) {
         *self.fault.lock() = Some(Box::new(fault));
     }
+
+    /// How often a folder was listed since the last call.
+    pub fn take_listings(&self) -> usize {
+        std::mem::take(&mut self.listings.lock())
+    }
+
+    pub fn set_tags(&self, tags: Tags) {
+        *self.tags.lock() = tags;
+    }
+
+    /// Delays each request.
+    pub fn set_latency(&self, latency: Duration) {
+        *self.latency.lock() = latency;
+    }
+
+    /// Whether reads stall.
+    pub fn hold(&self, is_held: bool) {
+        self.is_held.send_replace(is_held);
+    }
+
+    pub async fn wait_until_unanswered(&self, is_enough: impl Fn(usize) -> bool) {
+        wait_for_references(&self.unanswered, is_enough).await;
+    }
+
+    /// Waits until every byte that was read has been let go of.
+    pub async fn wait_until_nothing_is_held(&self) {
+        wait_for_references(&self.answers, |count| count == 0).await;
+    }
+
+    fn delay(&self) -> impl Future<Output = ()> + use<> {
+        let latency = *self.latency.lock();
+        async move {
+            match latency.is_zero() {
+                // Lets other partitions run, as a real store would.
+                true => tokio::task::yield_now().await,
+                false => tokio::time::sleep(latency).await,
+            }
+        }
+    }
 }
 
-fn timeless(mut meta: ObjectMeta) -> ObjectMeta {
-    meta.last_modified = Default::default();
+async fn wait_for_references(token: &Arc<()>, is_enough: impl Fn(usize) -> bool) {
+    let count = || Arc::strong_count(token) - 1;
+    let wait = async {
+        while !is_enough(count()) {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    let waited = tokio::time::timeout(Duration::from_secs(120), wait).await;
+    waited.unwrap_or_else(|_| panic!("there are still {}", count()));
+}
+
+struct Answer {
+    bytes: Bytes,
+    _reference: Arc<()>,
+}
+
+impl AsRef<[u8]> for Answer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+fn describe(mut meta: ObjectMeta, tags: Tags) -> ObjectMeta {
+    meta.last_modified = (std::time::UNIX_EPOCH + Duration::from_secs(1 << 30)).into();
+    meta.e_tag = match tags {
+        Tags::Strong | Tags::Unheeded => meta.e_tag,
+        Tags::Weak => Some("W/\"0\"".into()),
+        Tags::None => None,
+    };
     meta
 }
 
@@ -71,21 +159,28 @@ impl fmt::Display for TestStore {
 
 #[async_trait]
 impl ObjectStore for TestStore {
-    async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
-        let is_head = options.head;
-        // Lets other partitions run, as a real store's latency would.
-        tokio::task::yield_now().await;
+    async fn get_opts(&self, path: &Path, mut options: GetOptions) -> Result<GetResult> {
+        let (is_head, tags) = (options.head, *self.tags.lock());
+        let _unanswered = Arc::clone(&self.unanswered);
+        self.delay().await;
+        let mut is_held = self.is_held.subscribe();
+        is_held.wait_for(|is_held| !is_held).await.unwrap();
+        options.if_match.take_if(|_| tags == Tags::Unheeded);
         let result = self.inner.get_opts(path, options).await?;
-        let (meta, range) = (timeless(result.meta.clone()), result.range.clone());
-        let mut bytes = result.bytes().await?.to_vec();
+        let (meta, range) = (describe(result.meta.clone(), tags), result.range.clone());
+        let mut bytes = result.bytes().await?;
         if !is_head {
             self.reads.lock().push((path.clone(), range.clone()));
             if let Some(fault) = self.fault.lock().as_mut() {
-                fault(&mut bytes)?;
+                let mut spoilt = bytes.to_vec();
+                fault(&mut spoilt)?;
+                bytes = spoilt.into();
             }
         }
+        let _reference = Arc::clone(&self.answers);
+        let bytes = Bytes::from_owner(Answer { bytes, _reference });
         Ok(GetResult {
-            payload: GetResultPayload::Stream(stream::iter([Ok(bytes.into())]).boxed()),
+            payload: GetResultPayload::Stream(stream::iter([Ok(bytes)]).boxed()),
             meta,
             range,
             attributes: Default::default(),
@@ -93,7 +188,10 @@ impl ObjectStore for TestStore {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.inner.list(prefix).map(|m| m.map(timeless)).boxed()
+        *self.listings.lock() += 1;
+        let (files, tags) = (self.inner.list(prefix), *self.tags.lock());
+        let files = self.delay().map(|()| files).flatten_stream();
+        files.map_ok(move |file| describe(file, tags)).boxed()
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {

@@ -1,7 +1,7 @@
 //! The Vortex kernels, against the vortex crates and against what was written.
 
 mod damage;
-mod encodings;
+pub mod encodings;
 mod tables;
 
 use std::collections::BTreeSet;
