@@ -26,7 +26,7 @@ fn encode(rows: &RecordBatch) -> Result<Bytes> {
 pub fn lineitem(rows: usize) -> Result<Bytes> {
     let batches = LineItemArrow::new(LineItemGenerator::new(1.0, 1, 1));
     let batch = batches.with_batch_size(rows).next();
-    encode(&batch.expect("it has rows"))
+    encode(&batch.expect("it has rows")?)
 }
 
 /// Columns of integers.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use datafusion::common::runtime::SpawnedTask;
@@ -181,7 +182,7 @@ impl Storage {
         };
         let metadata = file.metadata()?;
         // Either it was written since the store looked, or the store keeps times of its own.
-        if metadata.modified()? != answer.meta.last_modified.into() {
+        if metadata.modified()? != SystemTime::from(answer.meta.last_modified) {
             self.start(object, &range).await?;
         }
         Ok(Answer::File(LocalFile::new(file, &metadata)))

@@ -87,7 +87,7 @@ impl VortexFooter {
         let encodings = (layouts.map_while(Result::ok))
             .find_map(|layout| Some(layout.as_opt::<Flat>()?.array_ctx().clone()));
         Ok(Self {
-            group_rows: group_rows,
+            group_rows,
             columns: schema.fields().iter().map(|_| OnceLock::new()).collect(),
             encodings,
             schema,

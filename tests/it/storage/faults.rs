@@ -31,13 +31,18 @@ async fn a_fault_at_each_request_in_turn_is_named(side: Side) {
         let (store, source) = ("test", "out of order".into());
         Err(object_store::Error::Generic { store, source })
     };
-    let faults: [(Fault, _); 3] = [
+    let halve: Fault = |bytes| {
+        bytes.truncate(bytes.len() / 2);
+        Ok(())
+    };
+    let double: Fault = |bytes| {
+        bytes.extend_from_within(..);
+        Ok(())
+    };
+    let faults = [
         (refuse, "out of order"),
-        (
-            |bytes| Ok(bytes.truncate(bytes.len() / 2)),
-            "the store sent",
-        ),
-        (|bytes| Ok(bytes.push(0)), "the store sent"),
+        (halve, "the store sent"),
+        (double, "the store sent"),
     ];
     for (kind, (fault, cause)) in itertools::iproduct!(KINDS, faults) {
         let (ctx, store) = table(side, *kind).await;
