@@ -96,6 +96,7 @@ impl Through {
     fn session(self, verify: bool) -> Result<SessionContext> {
         let mut options = GpuOptions::default();
         (options.mode, options.verify) = (GpuMode::Force, verify);
+        options.cache_size = Some(0);
         let ctx =
             SessionContext::new_with_config(SessionConfig::new().with_option_extension(options));
         match self {

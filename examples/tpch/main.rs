@@ -1,5 +1,6 @@
-//! Generates TPC-H, runs its 22 queries with and without `with_gpu()`, checks that the results
-//! agree, at scale factor 1 also with the official answers, and prints the times.
+//! Generates TPC-H and runs its 22 queries: in stock DataFusion, on the GPU from the files, and on
+//! the GPU with the columns resident. It checks that the results agree, at scale factor 1 also with
+//! the official answers, and prints the times.
 //!
 //! ```text
 //! cargo run --release --example tpch -- --scale-factor 1 --mode force --verify
@@ -8,20 +9,20 @@
 mod answers;
 mod data;
 mod queries;
+mod report;
+mod timing;
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::Parser;
-use datafusion::common::exec_err;
+use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::Result;
-use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_cuda::{GpuMode, GpuOptions, WithGpu};
+use datafusion_cuda::{Device, GpuMode, GpuOptions, WithGpu};
 
-use self::queries::{Outcome, QUERIES};
+use self::report::Report;
+use self::timing::time_all;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -29,14 +30,14 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// Times the 22 TPC-H queries beside stock DataFusion, and fails unless their results agree.
 #[derive(Parser)]
 struct Args {
-    /// The size of the data: 1 is 6 million line items
-    #[arg(short, long, default_value_t = 0.1)]
-    scale_factor: f64,
+    /// The size of the data: 1 is 6 million line items, in 360 MB [default: 10 with a GPU, 0.1 without]
+    #[arg(short, long)]
+    scale_factor: Option<f64>,
     /// Where to keep the data. Tables already there are used as they are, whatever their scale
     /// [default: a temporary folder]
     #[arg(short, long, value_name = "FOLDER")]
     data: Option<PathBuf>,
-    /// The files that with_gpu() reads. Stock DataFusion always reads Parquet
+    /// The files that the GPU reads. gpu.mode = off always reads Parquet
     #[arg(short, long, value_enum, default_value_t = data::Format::Parquet)]
     format: data::Format,
     /// gpu.mode: auto, force or off
@@ -45,15 +46,32 @@ struct Args {
     /// Turn gpu.verify on. With --mode force, also fail if any page is decoded on the host
     #[arg(long)]
     verify: bool,
-    /// How often to run each query. The median time is shown
+    /// Set any option for the GPU's runs, as in --set gpu.memory_limit=8G
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// How often to run each query after its first run. The median time is shown
     #[arg(short, long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
-    /// Leave out stock DataFusion, and the comparison with it
-    #[arg(long)]
-    alone: bool,
+    /// Run only these, as in 1,6,9
+    #[arg(short, long, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..=22))]
+    queries: Vec<u16>,
+    /// Leave out these runs
+    #[arg(long, value_enum, value_delimiter = ',')]
+    skip: Vec<Pass>,
     /// Print each query's plan, with its metrics
     #[arg(long)]
     analyze: bool,
+}
+
+/// One way of running all the queries.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Pass {
+    /// With gpu.mode = off, which gives stock DataFusion's plans
+    Off,
+    /// With the device cache off
+    Files,
+    /// With the device cache warm
+    Resident,
 }
 
 #[tokio::main]
@@ -63,103 +81,66 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<()> {
-    if !args.scale_factor.is_finite() || args.scale_factor < 0.001 {
+    let default_scale = || Device::probe(0).map_or(0.1, |()| 10.0);
+    let scale = args.scale_factor.unwrap_or_else(default_scale);
+    if !scale.is_finite() || scale < 0.001 {
         return exec_err!("the scale factor is at least 0.001");
     }
     let temporary = tempfile::tempdir()?;
     let folder = args.data.as_deref().unwrap_or(temporary.path());
     println!("Preparing the tables in {}", folder.display());
-    match data::generate(folder, args.scale_factor)? {
+    match data::generate(folder, scale)? {
         0 => println!("Using those already there\n"),
-        count => println!("Wrote {count} at scale factor {}\n", args.scale_factor),
+        count => println!("Wrote {count} at scale factor {scale}\n"),
     }
 
-    let mut options = GpuOptions::default();
-    (options.mode, options.verify) = (args.mode, args.verify);
-    let config = SessionConfig::new().with_option_extension(options);
-    let ours = SessionContext::new_with_config(config).with_gpu()?;
-    let stock = SessionContext::new();
-    data::register_as(&ours, folder, args.format).await?;
-    data::register(&stock, folder).await?;
-
+    let stock = args.session(Pass::Off, folder).await?;
     let line_items = queries::run(&stock, "select count(*) from lineitem").await?;
-    let has_answers = line_items.rows == [[answers::LINE_ITEMS.into()]];
-
-    println!("query    stock ms   first run ms   with_gpu ms   speed-up   ran on");
-    let mut totals = [Duration::ZERO; 3];
-    let (mut pages_on_device, mut pages_on_host) = (0, 0);
-    let mut reasons = BTreeSet::new();
-    for (number, sql) in (1..).zip(QUERIES) {
-        let (first, outcome) = median_run(&ours, sql, args.runs).await?;
-        let mut times = [Duration::ZERO, first, outcome.time];
-        if !args.alone {
-            let (_, expected) = median_run(&stock, sql, args.runs).await?;
-            if !outcome.has_same_rows(&expected) {
-                return exec_err!("query {number} does not give stock DataFusion's result");
-            }
-            times[0] = expected.time;
-        }
-        if has_answers && !answers::is_official(number, &outcome.rows) {
-            return exec_err!("query {number} does not give the official answer");
-        }
-        print_row(&number.to_string(), times, &place(&outcome));
-        if let Some(plan) = outcome.plan.filter(|_| args.analyze) {
-            println!(
-                "{}",
-                DisplayableExecutionPlan::with_metrics(plan.as_ref()).indent(false)
-            );
-        }
-        totals = std::array::from_fn(|column| totals[column] + times[column]);
-        pages_on_device += outcome.pages_on_device;
-        pages_on_host += outcome.pages_on_host;
-        reasons.extend(outcome.scans_on_host);
-        reasons.extend(outcome.operators_on_host);
-    }
-    print_row("all", totals, "\n");
-    if !args.alone {
-        println!("Every result equals stock DataFusion's.");
-    }
-    if has_answers {
-        println!("Every result equals the official answer.");
-    }
-    println!("pages_decoded_on_device={pages_on_device} pages_decoded_on_host={pages_on_host}");
-    for reason in reasons {
-        println!("On the host: {reason}");
-    }
-    if args.verify && args.mode == GpuMode::Force && pages_on_host > 0 {
-        return exec_err!("{pages_on_host} pages were decoded on the host");
-    }
-    Ok(())
-}
-
-/// The first run's time, and the run of median time, once all of `runs` have given the same rows.
-async fn median_run(ctx: &SessionContext, sql: &str, runs: u16) -> Result<(Duration, Outcome)> {
-    let mut outcomes = Vec::new();
-    for _ in 0..runs {
-        outcomes.push(queries::run(ctx, sql).await?);
-    }
-    if !outcomes.iter().all(|run| run.has_same_rows(&outcomes[0])) {
-        return exec_err!("two runs gave different results for\n{sql}");
-    }
-    let first = outcomes[0].time;
-    outcomes.sort_by_key(|outcome| outcome.time);
-    Ok((first, outcomes.swap_remove(outcomes.len() / 2)))
-}
-
-fn place(outcome: &Outcome) -> String {
-    let on_host = outcome.scans_on_host.len() + outcome.operators_on_host.len();
-    match (outcome.scans_on_device, on_host) {
-        (0, _) => "host".into(),
-        (_, 0) => "GPU".into(),
-        _ => "GPU and host".into(),
-    }
-}
-
-fn print_row(name: &str, times: [Duration; 3], place: &str) {
-    let [stock, first, ours] = times.map(|time| time.as_secs_f64() * 1e3);
-    let (stock, speed_up) = match stock {
-        0.0 => ("-".into(), "-".into()),
-        _ => (format!("{stock:.1}"), format!("{:.2}x", stock / ours)),
+    let numbers = (1..=22).filter(|n| args.queries.is_empty() || args.queries.contains(n));
+    let mut report = Report {
+        numbers: numbers.map(usize::from).collect(),
+        has_answers: line_items.rows == [[answers::LINE_ITEMS.into()]],
+        passes: Vec::new(),
     };
-    println!("{name:>5} {stock:>11} {first:>14.1} {ours:>13.1} {speed_up:>10}   {place}");
+    for pass in [Pass::Off, Pass::Files, Pass::Resident] {
+        if !args.skip.contains(&pass) {
+            let ctx = args.session(pass, folder).await?;
+            let timings = time_all(&ctx, pass, &report.numbers, args.runs).await?;
+            report.add(pass, timings)?;
+        }
+    }
+    if args.analyze {
+        report.print_plans();
+    }
+    report.print();
+    match report.pages_on_host() {
+        pages @ 1.. if args.verify && args.mode == GpuMode::Force => {
+            exec_err!("{pages} pages were decoded on the host")
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Args {
+    /// A session with the tables of `folder`.
+    async fn session(&self, pass: Pass, folder: &Path) -> Result<SessionContext> {
+        let mut options = GpuOptions::default();
+        let (mode, format, settings) = match pass {
+            Pass::Off => (GpuMode::Off, data::Format::Parquet, &[][..]),
+            _ => (self.mode, self.format, &self.set[..]),
+        };
+        (options.mode, options.verify) = (mode, self.verify);
+        let mut config = SessionConfig::new().with_option_extension(options);
+        for setting in settings {
+            let malformed = || exec_datafusion_err!("--set takes KEY=VALUE, not '{setting}'");
+            let (key, value) = setting.split_once('=').ok_or_else(malformed)?;
+            config.options_mut().set(key, value)?;
+        }
+        if pass == Pass::Files {
+            config.options_mut().set("gpu.cache_size", "0")?;
+        }
+        let ctx = SessionContext::new_with_config(config).with_gpu()?;
+        data::register_as(&ctx, folder, format).await?;
+        Ok(ctx)
+    }
 }

@@ -8,16 +8,16 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{
     Array, ArrayData, ArrayDataBuilder, ArrayRef, BooleanBufferBuilder, OffsetSizeTrait,
-    RecordBatch, RecordBatchOptions, make_array,
+    RecordBatch, RecordBatchOptions, UInt8Array, make_array,
 };
 use arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer};
-use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::DataType;
+use arrow::compute::{CastOptions, cast_with_options, take};
+use arrow::datatypes::{ArrowNativeType, DataType};
 use datafusion::common::{Result, exec_err};
 use itertools::{Itertools, izip};
 
 use super::strings::{self, Packing};
-use super::{Bitmap, DeviceArray, DeviceBatch, Layout, Offsets, VIEW_BYTES};
+use super::{Bitmap, DeviceArray, DeviceBatch, Layout, Offsets, VIEW_BYTES, fixed_width};
 use crate::device::{Device, DeviceBuffer, Reader, Stream};
 
 /// The most string bytes that one column of several rows brings at a time. Views may repeat one
@@ -146,6 +146,18 @@ impl Download<'_> {
                 .into_iter()
                 .map(|b| leaf(b.into()))
                 .collect(),
+            Layout::Narrow { values, width } => {
+                let (pieces, to) = (self.slots(values, *width, cuts)?, fixed_width(stored)?);
+                (pieces.into_iter().map(|it| leaf(widen(&it, *width, to)))).collect()
+            }
+            Layout::Coded { codes, words } => {
+                let decode = |codes: MutableBuffer| {
+                    let strings = take(&words.on_host, &UInt8Array::new(codes.into(), None), None)?;
+                    Ok((strings.to_data().buffers().to_vec(), Vec::new()))
+                };
+                let pieces = self.slots(codes, 1, cuts)?.into_iter();
+                pieces.map(decode).collect::<Result<_>>()?
+            }
             Layout::Strings { offsets, bytes } => {
                 let (offsets, cuts) = self.offsets(offsets, cuts)?;
                 let both = izip!(offsets, self.slots(bytes, 1, &cuts)?);
@@ -285,6 +297,25 @@ impl Download<'_> {
         Ok(both
             .map(|(slots, bytes)| (vec![slots, bytes.into()], Vec::new()))
             .collect())
+    }
+}
+
+/// Signed integers of `from` bytes each, in `to` bytes each.
+fn widen(narrow: &MutableBuffer, from: usize, to: usize) -> Buffer {
+    fn each<T: ArrowNativeType + Into<i64>>(narrow: &MutableBuffer, to: usize) -> Buffer {
+        let values = narrow.typed_data::<T>().iter().map(|value| (*value).into());
+        match to {
+            2 => values.map(|value: i64| value as i16).collect_vec().into(),
+            4 => values.map(|value| value as i32).collect_vec().into(),
+            8 => values.collect_vec().into(),
+            _ => values.map(i128::from).collect_vec().into(),
+        }
+    }
+    match from {
+        1 => each::<i8>(narrow, to),
+        2 => each::<i16>(narrow, to),
+        4 => each::<i32>(narrow, to),
+        _ => each::<i64>(narrow, to),
     }
 }
 

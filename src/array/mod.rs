@@ -6,6 +6,8 @@
 //! | type | may also be laid out as |
 //! | --- | --- |
 //! | `Utf8`, `Binary` and their large forms | `Views` |
+//! | Strings and binary values of any form | `Coded` |
+//! | Signed integers, decimals, dates and times | `Narrow` |
 //! | `FixedSizeList`, list views | `List` |
 //! | `Dictionary` | its value type, one value a row |
 
@@ -15,8 +17,11 @@ mod strings;
 mod upload;
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
+use itertools::Itertools;
 
 pub use batch::DeviceBatch;
 pub(crate) use strings::MODULE as STRINGS_MODULE;
@@ -61,6 +66,13 @@ pub enum Layout {
     Bits(Bitmap),
     /// Values of `width` bytes each.
     Fixed { values: DeviceBuffer, width: usize },
+    /// Signed integers of `width` bytes each, which is fewer than their type has.
+    Narrow { values: DeviceBuffer, width: usize },
+    /// A byte for each row, null or not, that says which of the `words` it is.
+    Coded {
+        codes: DeviceBuffer,
+        words: Arc<Words>,
+    },
     /// Strings, end to end.
     Strings {
         offsets: Offsets,
@@ -89,6 +101,19 @@ pub enum Layout {
         width: usize,
         values: Box<DeviceArray>,
     },
+}
+
+/// The distinct strings of a [`Layout::Coded`] array, in its type and without nulls.
+#[derive(Debug)]
+pub struct Words {
+    pub(crate) on_host: ArrayRef,
+    pub(crate) on_device: DeviceArray,
+}
+
+impl PartialEq for Words {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || *self.on_host == *other.on_host
+    }
 }
 
 /// Bits, least significant first.
@@ -185,7 +210,12 @@ impl DeviceArray {
         match &mut layout {
             Layout::Null => {}
             Layout::Bits(bits) => *bits = bits.skip(offset),
+            Layout::Coded { codes, .. } => *codes = codes.slice(rows.clone()),
             Layout::Fixed {
+                values: slots,
+                width,
+            }
+            | Layout::Narrow {
                 values: slots,
                 width,
             }
@@ -214,7 +244,30 @@ impl DeviceArray {
         }
     }
 
-    /// Roughly the bytes that the array takes. It leaves out the data of views, which columns may
+    /// Roughly the device memory of `arrays`, whose views may share their text.
+    pub(crate) fn held_bytes(arrays: &[Self]) -> usize {
+        let mut text = Vec::new();
+        let slots = arrays.iter().map(|array| {
+            let bitmap = array.validity.as_ref().map_or(0, |_| array.len.div_ceil(8));
+            match &array.layout {
+                Layout::Narrow { values, .. } => bitmap + values.len(),
+                Layout::Coded { codes, words } => {
+                    bitmap + codes.len() + words.on_host.get_buffer_memory_size()
+                }
+                Layout::Views { data, .. } => {
+                    text.extend(data);
+                    array.approximate_bytes()
+                }
+                _ => array.approximate_bytes(),
+            }
+        });
+        let slots: usize = slots.sum();
+        // The windows on one long buffer all end where it does, and the first is all of it.
+        let text = (text.into_iter()).unique_by(|text| text.address() + text.len() as u64);
+        slots + text.map(DeviceBuffer::len).sum::<usize>()
+    }
+
+    /// Roughly the bytes that the array takes in Arrow's layout. It leaves out the data of views, which columns may
     /// share, and counts all of a sliced array's strings and list values.
     pub fn approximate_bytes(&self) -> usize {
         let bitmap = self.len.div_ceil(8);
@@ -222,6 +275,8 @@ impl DeviceArray {
             Layout::Null => 0,
             Layout::Bits(_) => bitmap,
             Layout::Fixed { values, .. } => values.len(),
+            Layout::Narrow { .. } => self.len * self.data_type.primitive_width().unwrap_or(0),
+            Layout::Coded { .. } => self.len * VIEW_BYTES,
             Layout::Strings { offsets, bytes } => offsets.buffer.len() + bytes.len(),
             Layout::Views { views, .. } => views.len(),
             Layout::List { offsets, child } => offsets.buffer.len() + child.approximate_bytes(),

@@ -1,7 +1,9 @@
 //! Algorithms over device memory.
 
+pub(crate) mod bounds;
 pub(crate) mod codec;
 pub(crate) mod column;
+pub(crate) mod compact;
 pub(crate) mod concat;
 pub(crate) mod dictionary;
 pub(crate) mod expr;

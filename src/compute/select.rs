@@ -65,6 +65,16 @@ impl RowList {
         }
     }
 
+    /// # Safety
+    /// The `indices` must be their own positions, once the stream has got to this point.
+    pub(crate) unsafe fn all(indices: DeviceBuffer) -> Self {
+        Self {
+            among: indices.len() / INDEX,
+            indices,
+            is_all: true,
+        }
+    }
+
     /// The rows at which the boolean `mask` is `wanted`, and so not null, in order.
     pub(crate) fn select(stream: &Stream, mask: &DeviceArray, wanted: bool) -> Result<Self> {
         assert_eq_or_internal_err!(mask.data_type, DataType::Boolean);

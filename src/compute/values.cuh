@@ -28,6 +28,7 @@ DEVICE bool is_text(const Values& values) {
 }
 
 DEVICE Text text_at(const Values& values, u32 row) {
+  if (values.codes) row = global(values.codes)[row];
   if (values.kind == Kind::Strings) {
     Range range = range_at(values.offsets, 0, row);
     return text_within(values.bytes, range.start, range.size);
@@ -71,15 +72,30 @@ DEVICE i64 total_order(i64 bits, u32 width) {
   return bits < 0 ? bits ^ i64(~0ull >> (65 - 8 * width)) : bits;
 }
 
+// A slot, sign-extended or cut to 64 bits. It takes no branch, so that several loads go out together.
+DEVICE i64 signed_at(const Values& values, u32 row) {
+  const u8* slot = global(values.slots.bytes) + u64(row) * values.width;
+  u32 skew = u32(reinterpret_cast<u64>(slot)) & 7, spare = 64 - 8 * min(values.width, 8u);
+  return i64(*reinterpret_cast<const u64*>(slot - skew) << (spare - 8 * skew)) >> spare;
+}
+
 // Any value but a string, as an integer in the same order.
 DEVICE i128 number_at(const Values& values, u32 row) {
   if (values.kind == Kind::Bit) return is_set(values.slots, row);
   if (values.width == 16) return reinterpret_cast<const i128*>(global(values.slots.bytes))[row];
-  u64 bits = integer_at({values.slots.bytes, values.width}, row);
-  if (values.kind == Kind::Unsigned) return bits;
-  u32 spare = 64 - 8 * values.width;
-  i64 extended = i64(bits << spare) >> spare;
+  i64 extended = signed_at(values, row);
+  if (values.kind == Kind::Unsigned) return extended & ~0ull >> (64 - 8 * values.width);
   return values.kind == Kind::Float ? total_order(extended, values.width) : extended;
+}
+
+// The nearest number that 64 signed bits hold.
+DEVICE i64 clamped(i128 number) {
+  return number == i64(number) ? i64(number) : i64(number >> 127) ^ i64(~0ull >> 1);
+}
+
+DEVICE void store_integer(u8* slots, u32 width, u32 row, i128 value) {
+  if (width == 16) reinterpret_cast<i128*>(global(slots))[row] = value;
+  if (width < 16) as_integers(slots, width, [&](auto* all) { all[row] = value; });
 }
 
 // Compares two values of one type, neither of them null.

@@ -25,6 +25,9 @@ shared! {
         bytes: Ptr<u8>,
         /// All of the views' buffers, if there are several.
         buffers: Ptr<Ptr<u8>>,
+        /// If the strings above are words, which of them each row is.
+        codes: Ptr<u8>,
+        /// That of the slots, which may be less than the type has.
         width: u32,
         kind: Kind,
     }
@@ -84,6 +87,7 @@ impl Values {
         offsets: Integers::NONE,
         bytes: Ptr::NULL,
         buffers: Ptr::NULL,
+        codes: Ptr::NULL,
         width: 0,
         kind: Kind::Opaque,
     };
@@ -96,7 +100,18 @@ impl Values {
         };
         match &array.layout {
             Layout::Bits(bits) => values.slots = Bits::of(stream, Some(bits)),
+            Layout::Coded { codes, words } => {
+                values = Self {
+                    validity: values.validity,
+                    codes: stream.ptr(codes),
+                    ..Self::of(stream, &words.on_device)?
+                };
+            }
             Layout::Fixed {
+                values: slots,
+                width,
+            }
+            | Layout::Narrow {
                 values: slots,
                 width,
             } => (values.slots.bytes, values.width) = (stream.ptr(slots), *width as u32),
@@ -116,6 +131,16 @@ impl Values {
             _ => return internal_err!("A column of type {} is not flat", array.data_type),
         }
         Ok(values)
+    }
+
+    /// The codes of a coded `array`, as numbers.
+    pub(crate) fn of_codes(stream: &Stream, array: &DeviceArray) -> Result<Self> {
+        let Layout::Coded { codes, .. } = &array.layout else {
+            return internal_err!("A column of type {} has no codes", array.data_type);
+        };
+        let validity = array.validity.clone();
+        let codes = flat_array(&DataType::UInt8, array.len, codes.clone(), None, &[])?;
+        Self::of(stream, &DeviceArray { validity, ..codes })
     }
 }
 
@@ -183,4 +208,14 @@ pub(crate) fn null_array(stream: &Stream, data_type: &DataType, len: usize) -> R
 pub(crate) fn text_windows(bytes: &DeviceBuffer) -> Vec<DeviceBuffer> {
     let starts = (0..bytes.len()).step_by(TEXT_WINDOW as usize);
     starts.map(|at| bytes.slice(at..bytes.len())).collect()
+}
+
+/// The buffers that the kernels' `text_at` places the strings of `array` in.
+pub(crate) fn text_buffers(array: &DeviceArray) -> Vec<DeviceBuffer> {
+    match &array.layout {
+        Layout::Views { data, .. } => data.clone(),
+        Layout::Strings { bytes, .. } => text_windows(bytes),
+        Layout::Coded { words, .. } => text_buffers(&words.on_device),
+        _ => Vec::new(),
+    }
 }

@@ -16,6 +16,7 @@ mod nvrtc;
 mod pinned;
 mod pool;
 mod probe;
+mod resident;
 mod ring;
 mod share;
 mod shared;
@@ -39,6 +40,7 @@ pub(crate) use module::source;
 pub use module::{Header, Kernel, Module};
 pub use nvrtc::Nvrtc;
 pub use pool::MemoryUse;
+pub(crate) use resident::{Block, Name, Visit};
 pub use ring::{Reader, Turn};
 pub(crate) use share::{Grant, Share};
 pub(crate) use shared::shared;
@@ -155,6 +157,21 @@ impl Device {
     /// The memory that is held now. Its peaks and sums are those since the last call.
     pub fn take_memory_use(&self) -> MemoryUse {
         self.pool.take_use()
+    }
+
+    /// The columns that are kept between queries.
+    pub(crate) fn resident(&self) -> &resident::Resident {
+        &self.pool.resident
+    }
+
+    /// The device memory in which columns are kept for later queries.
+    pub fn cached_bytes(&self) -> usize {
+        self.resident().bytes()
+    }
+
+    /// Lets go of those columns.
+    pub fn clear_cache(&self) {
+        self.resident().give_way(usize::MAX);
     }
 
     /// Hands memory that no buffer uses back to the driver, as a few idle seconds also do.

@@ -13,6 +13,7 @@ use super::heap::Heap;
 use super::host::{self, HostClaim};
 use super::is_too_large;
 use super::pinned::{self, Pinned};
+use super::resident::Resident;
 
 /// The share of the card's free memory that is the limit, unless one is set.
 const DEFAULT_SHARE: f64 = 0.85;
@@ -50,6 +51,7 @@ pub(super) struct Pool {
     state: Mutex<State>,
     /// Told of each free, and of each allocation that stops waiting.
     changed: Condvar,
+    pub(super) resident: Resident,
 }
 
 struct State {
@@ -100,6 +102,7 @@ impl Pool {
             frees,
             state: Mutex::new(state),
             changed: Condvar::new(),
+            resident: Resident::default(),
         })
     }
 
@@ -146,6 +149,9 @@ impl Pool {
             let (frees, result) = self.try_allocate(size, queue);
             if !result.as_ref().is_err_and(is_too_large) || size > self.limit() {
                 return result;
+            }
+            if self.resident.give_way(size) {
+                continue;
             }
             if !may_wait || !(waiter.get_or_insert_with(|| Waiter::new(self, size))).wait(frees) {
                 return result;

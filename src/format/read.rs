@@ -1,13 +1,26 @@
 //! Versions of files, and errors that name them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
-use object_store::ObjectMeta;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use object_store::{ObjectMeta, ObjectStore};
 
 use crate::device::join;
+
+/// In a store's URL, asks our registries for the store that the user registered.
+pub const UNWRAPPED: &str = "unwrapped";
+
+/// The store at `url` without our wrappers, which are made anew for each use.
+pub fn unwrapped_store(runtime: &RuntimeEnv, url: &ObjectStoreUrl) -> Result<Arc<dyn ObjectStore>> {
+    let mut url = AsRef::<url::Url>::as_ref(url).clone();
+    url.set_fragment(Some(UNWRAPPED));
+    runtime.object_store_registry.get_store(&url)
+}
 
 /// What tells the contents of a file from others that its path has had.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

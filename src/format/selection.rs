@@ -100,12 +100,18 @@ impl<F: Format> Selection<F> {
         self.with_row_groups(kept)
     }
 
-    /// The selected rows in output order, numbered from the file's first.
-    pub fn row_numbers(&self) -> impl Iterator<Item = usize> + Send + use<F> {
+    /// The number of each row group's first row in the file.
+    pub fn group_starts(&self) -> Vec<usize> {
         let mut starts = vec![0];
         for index in 0..F::row_group_count(&self.metadata) {
             starts.push(starts[index] + self.stored_rows(index));
         }
+        starts
+    }
+
+    /// The selected rows in output order, numbered from the file's first.
+    pub fn row_numbers(&self) -> impl Iterator<Item = usize> + Send + use<F> {
+        let starts = self.group_starts();
         let runs = self.row_groups.iter().flat_map(|group| {
             let start = starts[group.index];
             let ranges = self.row_ranges(group).into_iter();

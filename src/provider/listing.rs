@@ -113,6 +113,9 @@ impl ObjectStoreRegistry for CheckedStores {
 
     fn get_store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
         let inner = self.inner.get_store(url)?;
+        if url.fragment() == Some(crate::format::read::UNWRAPPED) {
+            return Ok(inner);
+        }
         Ok(Arc::new(CheckedStore {
             is_file_system: url.scheme() == "file" && local::is_file_system(inner.as_ref()),
             is_web_server: matches!(url.scheme(), "http" | "https"),

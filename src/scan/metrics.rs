@@ -17,6 +17,8 @@ pub struct ScanMetrics {
     pub pages_decoded_on_device: Count,
     /// Data pages decoded by the CPU reader, other than for `gpu.verify`.
     pub pages_decoded_on_host: Count,
+    /// Values that the device cache held.
+    pub values_from_cache: Count,
     /// Bytes copied to the device.
     pub bytes_to_device: Count,
     /// Bytes of decoded columns copied back.
@@ -36,6 +38,7 @@ impl ScanMetrics {
             pages_pruned: counter("pages_pruned"),
             pages_decoded_on_device: counter("pages_decoded_on_device"),
             pages_decoded_on_host: counter("pages_decoded_on_host"),
+            values_from_cache: counter("values_from_cache"),
             bytes_to_device: counter("bytes_to_device"),
             bytes_to_host: counter("bytes_to_host"),
         }

@@ -6,6 +6,8 @@
 //!                                 └─► host ──────────────────────────────┘
 //! ```
 
+mod cache;
+mod chunks;
 mod device;
 mod files;
 mod metrics;
@@ -19,6 +21,7 @@ mod verify;
 mod vortex;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
@@ -77,6 +80,7 @@ pub struct Scan {
     projection: ProjectionExprs,
     schema: SchemaRef,
     queues: FileQueues,
+    planned: Instant,
     footer_loads: Arc<FooterLoads>,
     requests: Requests,
 }
@@ -92,6 +96,7 @@ impl Scan {
             schema: config.projected_schema().ok()?,
             config: config.clone(),
             queues: FileQueues::default(),
+            planned: Instant::now(),
             footer_loads: Arc::default(),
             requests: Requests::default(),
         })

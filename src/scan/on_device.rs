@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 
-use super::device::{Decoded, DeviceDecoder};
+use super::cache::{Cache, Found};
+use super::chunks::Chunks;
+use super::device::DeviceDecoder;
 use super::open::{OpenFile, Prune};
 use super::output::{HostBatches, take_rows};
 use super::verify::verify;
@@ -16,20 +18,30 @@ use crate::device::{Device, Share};
 use crate::format::selection::Selection;
 use crate::options::GpuOptions;
 
+/// A batch from the cache is at most this many of the host's: 16M rows by default.
+const HOST_BATCHES: usize = 2048;
+/// A guess at a row of them, with the scratch for working on it.
+const ROW_BYTES: usize = 64;
+
 impl PartitionScan {
     /// The partition's output, decoded on `device` and brought to the host.
     pub fn through_device(self: Arc<Self>, device: Arc<Device>) -> HostBatches {
-        in_format!(self.through_device_as(device))
+        match Share::of(&device, &self.context) {
+            Ok(share) => in_format!(self.through_device_as(share)),
+            Err(error) => stream::iter([Err(error)]).boxed(),
+        }
     }
 
-    fn through_device_as<F: Prune>(self: Arc<Self>, device: Arc<Device>) -> HostBatches {
+    fn through_device_as<F: Prune>(self: Arc<Self>, share: Arc<Share>) -> HostBatches {
         let limit = self.scan.config.limit;
-        let batches = self
-            .decoded::<F>(device)
-            .map_ok(move |(file, selection, batch)| {
-                file.output
-                    .apply(&selection, self.download(&selection, batch))
+        let found = self.found::<F>(Arc::clone(&share));
+        let batches = found.map_ok(move |(file, selection, chunks)| {
+            let (this, batch) = (Arc::clone(&self), chunks.into_batch(Arc::clone(&share)));
+            let output = batch.map_ok(move |batch| {
+                (file.output).apply(&selection, this.download(&selection, batch))
             });
+            output.try_flatten_stream()
+        });
         take_rows(batches.try_flatten().boxed(), limit)
     }
 
@@ -38,57 +50,82 @@ impl PartitionScan {
         self: Arc<Self>,
         device: Arc<Device>,
     ) -> BoxStream<'static, Result<DeviceBatch>> {
-        in_format!(self.on_device_as(device))
+        match Share::of(&device, &self.context) {
+            Ok(share) => in_format!(self.on_device_as(share)),
+            Err(error) => stream::iter([Err(error)]).boxed(),
+        }
     }
 
     fn on_device_as<F: Prune>(
         self: Arc<Self>,
-        device: Arc<Device>,
+        share: Arc<Share>,
     ) -> BoxStream<'static, Result<DeviceBatch>> {
-        let batches = self
-            .decoded::<F>(device)
-            .map_ok(move |(file, selection, batch)| {
-                if let Some(columns) = file.output.as_columns() {
-                    let batch = batch.project(&columns);
-                    let schema = Arc::clone(&self.scan.schema);
-                    return stream::iter([batch.and_then(|b| b.with_schema(schema))]).boxed();
-                }
-                if let Some(output) = file.output.on_device(&batch) {
-                    return stream::once(output).boxed();
-                }
-                // This file lacks a column or stores it in another type, in a way that only the host
-                // puts right.
-                let device = Arc::clone(batch.device());
-                let uploaded = self.metrics.bytes_to_device.clone();
-                let adapted = file
-                    .output
-                    .apply(&selection, self.download(&selection, batch));
-                let adapted = adapted.and_then(move |batch| {
-                    let device = Arc::clone(&device);
-                    uploaded.add(batch.get_array_memory_size());
-                    async move { DeviceBatch::upload(&device, &batch).await }
-                });
-                adapted.boxed()
-            });
-        batches.try_flatten().boxed()
+        let (most_rows, target) = (self.resident_rows(&share), Arc::clone(&share));
+        let found = self.found::<F>(Arc::clone(&share));
+        let chunks = found.map_ok(move |(file, selection, chunks)| {
+            if let Some(columns) = file.output.as_columns() {
+                let chunks = chunks.project(&columns, Arc::clone(&self.scan.schema));
+                return stream::iter([Ok(chunks)]).boxed();
+            }
+            let (this, batch) = (Arc::clone(&self), chunks.into_batch(Arc::clone(&share)));
+            let output = batch.map_ok(move |batch| this.adapt_rows(&file, &selection, batch));
+            output.try_flatten_stream().map_ok(Chunks::from).boxed()
+        });
+        Chunks::into_batches(chunks.try_flatten().boxed(), target, most_rows)
     }
 
-    fn decoded<F: Prune>(self: &Arc<Self>, device: Arc<Device>) -> Decoded<Arc<OpenFile>, F> {
+    /// The output for a file that lacks a column, stores it in another type, or has it in its path.
+    fn adapt_rows(
+        &self,
+        file: &OpenFile,
+        selection: &Selection<impl Prune>,
+        batch: DeviceBatch,
+    ) -> BoxStream<'static, Result<DeviceBatch>> {
+        if let Some(output) = file.output.on_device(&batch) {
+            return stream::once(output).boxed();
+        }
+        let device = Arc::clone(batch.device());
+        let uploaded = self.metrics.bytes_to_device.clone();
+        let adapted = (file.output).apply(selection, self.download(selection, batch));
+        let adapted = adapted.and_then(move |batch| {
+            let device = Arc::clone(&device);
+            uploaded.add(batch.get_array_memory_size());
+            async move { DeviceBatch::upload(&device, &batch).await }
+        });
+        adapted.boxed()
+    }
+
+    /// The most rows of a batch that is made of cached columns.
+    pub(super) fn resident_rows(&self, share: &Share) -> usize {
+        let by_memory = share.batch_bytes().div_ceil(ROW_BYTES);
+        (self.batch_size.saturating_mul(HOST_BATCHES)).min(by_memory.min(1 << 24))
+    }
+
+    fn found<F: Prune>(
+        self: &Arc<Self>,
+        share: Arc<Share>,
+    ) -> BoxStream<'static, Result<Found<F>>> {
+        let device = Arc::clone(share.device());
         let files = self.selections(Decoder::Device);
         let partitions = self.scan.config.file_groups.len();
-        let share = match Share::of(&device, &self.context) {
-            Ok(share) => share,
-            Err(error) => return stream::iter([Err(error)]).boxed(),
+        let decoder = DeviceDecoder::new(Arc::clone(&device), partitions, self.metrics.clone());
+        let decoder = decoder.within(Arc::clone(&share));
+        let found = match Cache::of(self, &share) {
+            Some(cache) => cache.read(files, decoder),
+            None => (decoder.decode(files))
+                .map_ok(|(file, selection, batch)| (file, selection, batch.into()))
+                .boxed(),
         };
-        let decoder = DeviceDecoder::new(device, partitions, self.metrics.clone());
-        let decoded = decoder.within(share).decode(files);
         if !GpuOptions::of(self.context.session_config().options()).verify {
-            return decoded;
+            return found;
         }
         let batch_size = self.batch_size;
-        let verified = decoded.and_then(move |(file, selection, batch)| async move {
-            verify(&selection, &batch, batch_size).await?;
-            Ok((file, selection, batch))
+        let verified = found.and_then(move |(file, selection, chunks)| {
+            let batch = chunks.clone().into_batch(Arc::clone(&share));
+            async move {
+                verify(&selection, &batch.await?, batch_size).await?;
+                Ok((file, selection, chunks))
+            }
         });
         verified.boxed()
     }

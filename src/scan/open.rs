@@ -40,6 +40,12 @@ pub(super) trait Prune: Format {
         decoder: Decoder,
     ) -> Result<()>;
 
+    /// Where each decoded column is among the file's.
+    fn column_numbers(selection: &Selection<Self>) -> Vec<usize>;
+
+    /// Keeps the decoded columns that are `wanted`.
+    fn keep_columns(selection: &mut Selection<Self>, wanted: &[bool]);
+
     /// Drops rows that cannot match `predicate`.
     fn prune(
         partition: &PartitionScan,

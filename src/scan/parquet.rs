@@ -58,6 +58,20 @@ impl Prune for Parquet {
         Ok(())
     }
 
+    fn column_numbers(selection: &ParquetSelection) -> Vec<usize> {
+        let schema = selection.metadata.parquet_schema();
+        let leaves = selection.leaf_indices();
+        let roots = leaves.map(|leaf| schema.get_column_root_idx(leaf));
+        roots.dedup().collect()
+    }
+
+    fn keep_columns(selection: &mut ParquetSelection, wanted: &[bool]) {
+        let roots = Self::column_numbers(selection).into_iter().zip(wanted);
+        let roots = roots.filter_map(|(root, is_wanted)| is_wanted.then_some(root));
+        let kept = ProjectionMask::roots(selection.metadata.parquet_schema(), roots);
+        selection.leaves.intersect(&kept);
+    }
+
     /// Each step reads more metadata than the one before, and only for what that left.
     async fn prune(
         partition: &PartitionScan,

@@ -46,6 +46,16 @@ impl Prune for Vortex {
         selection.select_columns(columns.sorted().dedup().collect())
     }
 
+    fn column_numbers(selection: &VortexSelection) -> Vec<usize> {
+        selection.leaves.to_vec()
+    }
+
+    fn keep_columns(selection: &mut VortexSelection, wanted: &[bool]) {
+        let columns = selection.leaves.iter().zip(wanted);
+        let kept = columns.filter_map(|(column, is_wanted)| is_wanted.then_some(*column));
+        selection.leaves = kept.collect();
+    }
+
     async fn prune(
         partition: &PartitionScan,
         selection: &mut VortexSelection,

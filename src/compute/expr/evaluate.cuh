@@ -11,7 +11,10 @@
 
 template <class T>
 DEVICE T input(const Evaluate& job, u32 index, u32 row) {
-  return reinterpret_cast<const T*>(global(global(job.inputs)[index].values.slots.bytes))[row];
+  const Values& values = global(job.inputs)[index].values;
+  constexpr bool IS_FLOAT = T(0.5) != 0;
+  if (!IS_FLOAT && (sizeof(T) < 16 || values.width < 16)) return T(signed_at(values, row));
+  return reinterpret_cast<const T*>(global(values.slots.bytes))[row];
 }
 
 template <>

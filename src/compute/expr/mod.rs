@@ -32,8 +32,8 @@ use super::FLOATS;
 use super::column::{self, bitmap_bytes, row_count};
 use super::concat::concat;
 use super::dictionary::flatten;
-use super::values::{self, Kind, Values, flat_array, per_row, slot_bytes, text_windows};
-use crate::array::{DeviceArray, DeviceBatch, Layout};
+use super::values::{self, Kind, Values, flat_array, per_row, slot_bytes};
+use crate::array::{DeviceArray, DeviceBatch};
 use crate::device::{Arena, Header, Module, Ptr, Report, Stream, shared, source};
 
 shared! {
@@ -182,11 +182,7 @@ impl Generated {
                 values: Values::of(stream, column)?,
                 first_buffer: text_buffers.len() as u32,
             });
-            match &column.layout {
-                Layout::Views { data, .. } => text_buffers.extend_from_slice(data),
-                Layout::Strings { bytes, .. } => text_buffers.extend(text_windows(bytes)),
-                _ => {}
-            }
+            text_buffers.extend(values::text_buffers(column));
         }
 
         let (mut arena, mut places) = (Arena::default(), Vec::new());

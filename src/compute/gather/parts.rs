@@ -83,7 +83,12 @@ impl<'a> Part<'a> {
             Layout::Null => return Vec::new(),
             Layout::Struct(fields) => return Self::all(fields, len),
             Layout::Bits(bits) => Self::Slots(Slots::Bits(bits)),
+            Layout::Coded { codes, .. } => values(codes, 1, None),
             Layout::Fixed {
+                values: slots,
+                width,
+            }
+            | Layout::Narrow {
                 values: slots,
                 width,
             }

@@ -12,6 +12,7 @@ use datafusion::common::{Result, internal_err};
 pub(crate) use fingerprint::check_fingerprint;
 
 use super::column::{self, Bits, Integers, row_count};
+use super::concat::widen;
 use crate::array::{DeviceArray, Layout};
 use crate::device::{
     Array, DeviceBuffer, Grid, Header, Kernel, Module, Ptr, Stream, shared, source,
@@ -219,6 +220,10 @@ fn describe(
                 is_combined: is_later,
                 ..describe(stream, array, value_type, false)?
             });
+        }
+        (Layout::Narrow { .. } | Layout::Coded { .. }, _) => {
+            let wide = widen(stream, std::slice::from_ref(array))?;
+            return describe(stream, &wide[0], data_type, is_later);
         }
         (Layout::Null, _) => {}
         (Layout::Bits(bits), _) => key.bits = Bits::of(stream, Some(bits)),

@@ -18,6 +18,7 @@ pub use api::{PartitionBy, Partitioned, ScatterMap};
 pub(crate) use pass::{COUNT_MODULE, MOVE_MODULE};
 
 use super::column::{Bits, Integers, row_count};
+use super::concat::widen;
 use super::gather::{Part, Selection, Slots, gather_parts};
 use super::hash::{self, Divisor};
 use super::prefix;
@@ -174,23 +175,25 @@ impl<'a> Job<'a> {
             error: stream.ptr(&results),
             zeroed_counts: stream.ptr::<u8>(&zeroed).offset(results_len).cast(),
         };
-        let mut read = |column: &DeviceArray| {
+        let mut read = |column: &DeviceArray| -> Result<()> {
+            let column = widen(stream, std::slice::from_ref(column))?.remove(0);
             if let Layout::Fixed { values, width } = &column.layout {
                 ids.values = Integers::of(stream, values, *width);
                 ids.validity = Bits::of(stream, column.validity.as_ref());
             }
+            Ok(())
         };
         match by {
             PartitionBy::Ids(column) => {
                 let column = &column.columns()[0];
-                read(column);
+                read(column)?;
                 if column.data_type.is_signed_integer() && ids.values.width <= 2 {
                     ids.limit = ids.limit.min(1 << (8 * ids.values.width - 1));
                 }
             }
             PartitionBy::Hash(keys) => match keys.columns() {
                 [key] if hash::is_hashed_as_integer(&key.data_type) => {
-                    read(key);
+                    read(key)?;
                     ids.source = Source::Hash;
                 }
                 keys => {

@@ -56,6 +56,8 @@ shared! {
         results: Ptr<u8>,
         validity: Ptr<u32>,
         cell_count: u32,
+        /// That of the results.
+        width: u32,
         reducer: Reducer,
     }
 
@@ -197,6 +199,7 @@ pub(crate) fn reduce(
             results: stream.ptr(&results),
             validity: validity.as_ref().map_or(Ptr::NULL, |bits| stream.ptr(bits)),
             cell_count: reducer.cell_count() as u32,
+            width: slot_bytes(&data_type, 1)? as u32,
             reducer,
         });
         outputs.push((data_type, results, validity));

@@ -166,10 +166,6 @@ KERNEL(ROW_THREADS) write_results(Reduce job) {
   } else {
     u128 sum = 0;
     for (u32 i = 0; i < DIGITS; i++) sum += u128(i64(*cell(job, task, 1 + i, group, 0))) << 32 * i;
-    if (task.values.width == 16) {
-      reinterpret_cast<u128*>(task.results)[group] = sum;
-    } else {
-      as_integers(task.results, task.values.width, [&](auto* sums) { sums[group] = sum; });
-    }
+    store_integer(task.results, task.width, group, sum);
   }
 }

@@ -213,8 +213,9 @@ fn by_group(
         None => (Vec::new(), 1),
     };
     columns.extend(reduce(stream, reducers, rows, groups.as_ref())?);
-    let has_text =
-        |column: &DeviceArray| !matches!(column.layout, Layout::Bits(_) | Layout::Fixed { .. });
+    let has_text = |column: &DeviceArray| {
+        matches!(column.layout, Layout::Strings { .. } | Layout::Views { .. })
+    };
     let is_shared = count == rows || columns.iter().any(has_text);
     let batch = DeviceBatch::unnamed(stream, columns, count)?;
     match is_shared {
@@ -241,18 +242,18 @@ impl Operator for Aggregate {
     }
 
     fn modules(&self) -> Vec<&'static Module> {
-        let fixed = [
-            &concat::MODULE,
-            &group::MODULE,
-            &reduce::MODULE,
-            &reduce::FINISH_MODULE,
-        ];
+        let fixed = [&concat::MODULE, &reduce::MODULE, &reduce::FINISH_MODULE];
         let generated = self
             .inputs
             .module()
             .into_iter()
             .chain(self.outputs.module());
-        (select::MODULES.into_iter().chain(fixed).chain(generated)).collect()
+        (select::MODULES
+            .into_iter()
+            .chain(group::MODULES)
+            .chain(fixed)
+            .chain(generated))
+        .collect()
     }
 
     fn execute(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {

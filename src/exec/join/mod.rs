@@ -264,7 +264,8 @@ impl Operator for Join {
     }
 
     fn modules(&self) -> Vec<&'static Module> {
-        let mut modules = vec![&concat::MODULE, &group::MODULE, &pairs::MODULE];
+        let mut modules = vec![&concat::MODULE, &pairs::MODULE];
+        modules.extend(group::MODULES);
         modules.extend(select::MODULES);
         modules.extend(self.dynamic_filter.as_ref().map(|_| &reduce::MODULE));
         modules.extend(

@@ -11,7 +11,7 @@ use itertools::{Itertools, izip};
 
 use super::{Join, bounds};
 use crate::array::{DeviceArray, DeviceBatch, Layout};
-use crate::compute::group::Groups;
+use crate::compute::group::Index;
 use crate::compute::pairs::{Members, Pairs};
 use crate::compute::select::{RowFlags, RowList};
 use crate::compute::values::null_array;
@@ -22,7 +22,7 @@ pub(super) struct Table {
     join: Arc<Join>,
     rows: DeviceBatch,
     keys: Vec<DeviceArray>,
-    groups: Groups,
+    index: Index,
     /// Present if pairs are made: for the output, or for the residual filter.
     members: Option<Members>,
     /// Present if the output depends on which build rows matched. Without a residual filter a
@@ -66,7 +66,8 @@ impl Table {
     ) -> Result<Self> {
         let count = rows.num_rows();
         let keys = join.build_keys.evaluate(stream, &rows, &run.on_host)?;
-        let groups = Groups::try_new(stream, &keys, count)?;
+        let index = Index::try_new(stream, &keys, count)?;
+        let groups = &index.groups;
         if publishes {
             bounds::publish(&join, stream, &keys, count)?;
         }
@@ -80,7 +81,7 @@ impl Table {
             || matches!(join.join_type, JoinType::Left | JoinType::Full);
         Ok(Self {
             members: makes_pairs
-                .then(|| Members::try_new(stream, &groups))
+                .then(|| Members::try_new(stream, groups))
                 .transpose()?,
             matched: is_tracked
                 .then(|| RowFlags::lowered(stream, flags))
@@ -88,7 +89,7 @@ impl Table {
             join,
             rows,
             keys,
-            groups,
+            index,
             probe_has_rows: AtomicBool::new(false),
             probe_has_null: AtomicBool::new(false),
         })
@@ -103,7 +104,7 @@ impl Table {
             self.probe_has_null
                 .fetch_or(has_null(stream, &keys[0])?, Relaxed);
         }
-        let found = self.groups.find(stream, &keys, count, join.nulls_match)?;
+        let found = self.index.find(stream, &keys, count, join.nulls_match)?;
         let mut pairs = None;
         if self.members.is_some() || self.matched.is_some() {
             let (matches, groups) = found.matches(stream)?;
@@ -167,7 +168,12 @@ impl Table {
         };
         let mut matched = matched.as_array()?;
         if self.join.residual.is_none() {
-            matched = self.groups.ids.take_arrays(stream, &[matched])?.remove(0);
+            matched = self
+                .index
+                .groups
+                .ids
+                .take_arrays(stream, &[matched])?
+                .remove(0);
         }
         if self.probe_has_rows.load(Relaxed) {
             matched.validity.clone_from(&self.keys[0].validity);

@@ -15,11 +15,10 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::common::{Result, resources_err};
 use futures::{StreamExt, TryStreamExt, stream};
-use itertools::Itertools;
 
 use super::DeviceBatchStream;
 use super::operator::Run;
-use crate::array::{DeviceArray, DeviceBatch, Layout};
+use crate::array::{DeviceArray, DeviceBatch};
 use crate::device::{Grant, Stream};
 
 /// What a row takes in a hash table or a sort, beside its columns.
@@ -190,18 +189,8 @@ struct Size {
 
 impl Size {
     fn of(batch: &DeviceBatch) -> Self {
-        let columns = batch.columns().iter();
-        // Columns share their text, and its later buffers are windows into the first.
-        let text = columns.clone().filter_map(|column| match &column.layout {
-            Layout::Views { data, .. } => data.first(),
-            _ => None,
-        });
-        let text = text.unique_by(|text| text.address()).map(|text| text.len());
         Self {
-            bytes: columns
-                .map(DeviceArray::approximate_bytes)
-                .chain(text)
-                .sum(),
+            bytes: DeviceArray::held_bytes(batch.columns()),
             rows: batch.num_rows(),
         }
     }

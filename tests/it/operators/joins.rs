@@ -128,6 +128,7 @@ async fn output_that_explodes_comes_in_bounded_batches() {
 #[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
 async fn the_build_side_prunes_the_probe_side() {
     let both = Both::new(26, 6000).await;
+    run(&both.ours, "set gpu.cache_size = 0").await;
     let sql = "select t.id, t.s from t join (select id from u where id + 1 < 20) u on t.id = u.id";
     for exact in [false, true] {
         both.set(&format!(

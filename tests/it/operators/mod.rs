@@ -2,6 +2,7 @@
 
 mod aggregates;
 mod auto;
+mod cache;
 mod columns;
 mod expressions;
 mod joins;
@@ -39,6 +40,10 @@ impl Both {
         both.tables.register(&both.ours).await;
         both.tables.register(&both.stock).await;
         run(&both.ours, "set gpu.verify = false").await;
+        // So that the operators also meet narrow integers and coded strings.
+        if seed.is_multiple_of(2) {
+            run(&both.ours, "set gpu.cache_size = 'auto'").await;
+        }
         both
     }
 

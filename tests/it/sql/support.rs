@@ -30,6 +30,8 @@ impl Side {
         #[cfg(target_os = "linux")]
         crate::gpu::is_emulated();
         let mut options = GpuOptions::default();
+        // The cache is the process's, so what it holds depends on the other tests.
+        options.cache_size = Some(0);
         match self {
             Self::Host => options.device = ABSENT_DEVICE,
             Self::Device => (options.mode, options.verify) = (GpuMode::Force, true),

@@ -1,7 +1,7 @@
 // A hash table with linear probing. In every kernel a thread takes one row, and a warp writes one
 // word of a mask. Keys are never written, so no thread waits for another. Bound by scattered reads:
 // one of a slot, and one of each key where the hash agrees.
-#include "group_tables.cuh"
+#include "hashed_tables.cuh"
 #include "values.cuh"
 
 constexpr u64 EMPTY = ~0ull;
@@ -26,7 +26,8 @@ DEVICE u64 hash_row(Keys keys, u32 row, bool& has_null) {
     } else {
       i128 number = number_at(key, row);
       hash = mix(hash, u64(number));
-      if (key.width == 16) hash = mix(hash, u64(number >> 64));
+      // Not by the width, which differs between the batches of one column.
+      if (number != i64(number)) hash = mix(hash, u64(number >> 64));
     }
   }
   return hash;
@@ -49,7 +50,8 @@ DEVICE u32 next_slot(const Table& table, u32 slot) {
   return slot + 1 < table.capacity ? slot + 1 : 0;
 }
 
-// A slot, once taken, only ever changes to an earlier row with the same key.
+// A slot, once taken, only ever changes to an earlier row with the same key. So a stale
+// read does no harm, and the rows of a few groups are served by their own SM's cache.
 KERNEL(ROW_THREADS) insert_rows(Build job) {
   const Table& table = job.table;
   u32 row = own_row();
@@ -58,7 +60,7 @@ KERNEL(ROW_THREADS) insert_rows(Build job) {
   u64 hash = hash_row(table.keys, row, has_null), own = hash << 32 | row;
   u32 slot = first_slot(table, hash);
   for (;; slot = next_slot(table, slot)) {
-    u64 entry = *static_cast<volatile u64*>(table.slots + slot);
+    u64 entry = table.slots[slot];
     if (entry == EMPTY) entry = atomicCAS(table.slots + slot, EMPTY, own);
     if (entry == EMPTY) break;
     if (!holds(table, entry, hash, table.keys, row)) continue;
@@ -87,7 +89,7 @@ KERNEL(ROW_THREADS) number_other_rows(Build job) {
 DEVICE u64 find_entry(const Find& job, u32 row) {
   bool has_null = false;
   u64 hash = hash_row(job.keys, row, has_null);
-  if (has_null && !job.nulls_match) return EMPTY;
+  if (has_null && !job.search.nulls_match) return EMPTY;
   for (u32 slot = first_slot(job.table, hash);; slot = next_slot(job.table, slot)) {
     u64 entry = job.table.slots[slot];
     if (entry == EMPTY || holds(job.table, entry, hash, job.keys, row)) return entry;
@@ -96,7 +98,8 @@ DEVICE u64 find_entry(const Find& job, u32 row) {
 
 KERNEL(ROW_THREADS) find_groups(Find job) {
   u32 row = own_row();
-  u64 entry = row < job.rows ? find_entry(job, row) : EMPTY;
-  if (entry != EMPTY) job.groups[row] = job.is_unique ? u32(entry) : job.table.ids[u32(entry)];
-  store_bit(job.is_found, row, job.rows, entry != EMPTY);
+  const Search& search = job.search;
+  u64 entry = row < search.rows ? find_entry(job, row) : EMPTY;
+  if (entry != EMPTY) search.groups[row] = search.is_unique ? u32(entry) : job.table.ids[u32(entry)];
+  store_bit(search.is_found, row, search.rows, entry != EMPTY);
 }
