@@ -81,27 +81,50 @@ KERNEL(MOST_THREADS, 2) count_tiles(Count job) {
   if (gridDim.x == 1) tiles.totals[threadIdx.x] = count;
 }
 
-// For a wide pass, a warp is a whole block and takes a tile of its own. Its counters do not fit
-// shared memory, so they are the tile counts themselves, and it waits on one for each 32 rows.
-KERNEL(WARP) rank_wide(Count job) {
+// For a wide pass, shared memory holds only one set of counters, so the warps take turns at them.
+KERNEL(WIDE_TILE / PER_THREAD) rank_wide(Count job) {
+  __shared__ u16 counters[WIDE_RADIX];
   const Tiles& tiles = job.tiles;
-  u32 first = blockIdx.x * tile_rows(), rows = min(tile_rows(), tiles.rows - first);
-  u32 ids[PER_THREAD];
-  find_ids(job, first, rows, ids);
-  if (job.source == Source::Ids) check_ids(job, first, ids);
+  u32 first = blockIdx.x * WIDE_TILE, rows = min(WIDE_TILE, tiles.rows - first);
+  u32 highest = low_bits(tiles.bits), warps = div_ceil(rows, WARP * PER_THREAD);
+  u32 digits[PER_THREAD], peers[PER_THREAD], ranks[PER_THREAD];
+  find_ids(job, first, rows, digits);
+  for (u32 digit = threadIdx.x; digit <= highest; digit += blockDim.x) counters[digit] = 0;
+  if (job.source == Source::Ids) check_ids(job, first, digits);
+#pragma unroll
+  for (u32 i = 0; i < PER_THREAD; i++) digits[i] = has_row(i, rows) ? digits[i] & highest : highest;
+  auto has_bit = [&](u32 i, u32 bit) { return digits[i] >> bit & 1; };
+  find_peers(warp_in_block() < warps ? tiles.bits : 0, has_bit, peers);
+  for (u32 warp = 0; warp < warps; warp++) {
+    __syncthreads();
+    if (warp == warp_in_block()) rank_among_peers(digits, peers, counters, ranks);
+  }
 #pragma unroll
   for (u32 i = 0; i < PER_THREAD; i++) {
-    if (i * WARP >= rows) break;
-    bool exists = has_row(i, rows);
-    u32 digit = ids[i] & low_bits(tiles.bits);
-    u32 peers = __match_any_sync(ALL_LANES, exists ? digit : ~0u);
-    u32* counter = (gridDim.x == 1 ? tiles.totals : tiles.counts) + digit * gridDim.x + blockIdx.x;
-    u32 rank = exists ? *counter + __popc(peers & lanes_below()) : 0;
-    __syncwarp();
-    if (exists && peers >> lane() == 1) *counter = rank + 1;
-    __syncwarp();
-    if (exists) tiles.digits[first + own_row(i)] = digit << 16 | rank;
+    if (has_row(i, rows)) tiles.digits[first + own_row(i)] = digits[i] << 16 | ranks[i];
   }
+  __syncthreads();
+  u32* counts = global(gridDim.x == 1 ? tiles.totals : tiles.counts + (blockIdx.x << tiles.bits));
+  u32 filling = warps * WARP * PER_THREAD - rows;
+  for (u32 digit = threadIdx.x; digit <= highest; digit += blockDim.x)
+    counts[digit] = counters[digit] - (digit == highest ? filling : 0);
+}
+
+// The prefix sums of a wide pass, whose counts are by tile and then digit. A lane takes a digit,
+// and a warp a share of the tiles.
+KERNEL(WIDE_THREADS) sum_wide(Tiles tiles) {
+  constexpr u32 WARPS = WIDE_THREADS / WARP;
+  __shared__ u32 shares[WARPS][WARP];
+  u32 tile_count = div_ceil(tiles.rows, WIDE_TILE), each = div_ceil(tile_count, WARPS);
+  u32 begin = warp_in_block() * each, end = min(begin + each, tile_count);
+  u32 digit = blockIdx.x * WARP + lane(), *counts = global(tiles.counts) + digit, sum = 0;
+  for (u32 tile = begin; tile < end; tile++) sum += counts[tile << tiles.bits];
+  shares[warp_in_block()][lane()] = sum;
+  __syncthreads();
+  for (u32 warp = 0; warp < warp_in_block(); warp++) sum += shares[warp][lane()];
+  if (warp_in_block() == WARPS - 1) tiles.totals[digit] = sum;
+  for (u32 tile = end; tile-- > begin;)
+    counts[tile << tiles.bits] = sum -= counts[tile << tiles.bits];
 }
 
 // A thread counts one partition's rows among sorted ids, by two binary searches.

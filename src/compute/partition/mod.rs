@@ -36,7 +36,11 @@ pub fn partition(
     by: &PartitionBy,
     count: usize,
 ) -> Result<Partitioned> {
-    let (job, rows) = (Job::try_new(stream, batch, by, count)?, batch.num_rows());
+    let bytes = batch.columns().iter().map(DeviceArray::approximate_bytes);
+    let (job, rows) = (
+        Job::try_new(stream, batch, by, count, bytes.sum())?,
+        batch.num_rows(),
+    );
     let mut columns = batch.columns().to_vec();
     let (mut moved, mut gathered): (Vec<_>, Vec<_>) = (Part::all(&mut columns, rows).into_iter())
         .partition_map(|part| match part {
@@ -50,7 +54,7 @@ pub fn partition(
     let mut made =
         Vec::from_iter((row_numbers.iter()).map(|to| Column::row_numbers(stream.ptr(to))));
     // Among a few partitions, the gather's own reads of the offsets are hardly scattered.
-    if (5..=RADIX as usize).contains(&count) {
+    if (5..=RADIX as usize).contains(&count) && !job.ids.is_wide {
         for part in &mut gathered {
             made.extend(part.expect_extents(stream, rows)?.map(Column::extents));
         }
@@ -89,7 +93,7 @@ pub fn scatter_map(
     by: &PartitionBy,
     count: usize,
 ) -> Result<ScatterMap> {
-    let (job, rows) = (Job::try_new(stream, batch, by, count)?, batch.num_rows());
+    let (job, rows) = (Job::try_new(stream, batch, by, count, 0)?, batch.num_rows());
     let mut places = None;
     job.for_each_pass(|pass, ids| {
         let ids = Column::of_parts(stream, Vec::from_iter(ids), rows)?;
@@ -153,17 +157,16 @@ impl<'a> Job<'a> {
         batch: &DeviceBatch,
         by: &PartitionBy,
         count: usize,
+        moved_bytes: usize,
     ) -> Result<Self> {
         by.check(batch, count)?;
         stream
             .device()
             .load_modules(&[&COUNT_MODULE, &MOVE_MODULE, &prefix::MODULE])?;
         let rows = row_count(batch.num_rows())?;
-        let wide_counts = pass::wide_counts(rows, count as u32);
+
         let results_len = size_of::<u64>() + count.next_power_of_two() * size_of::<u32>();
-        let zeroed =
-            stream.alloc_zeroed(results_len + wide_counts.unwrap_or(0) * size_of::<u32>())?;
-        let results = zeroed.slice(0..results_len);
+        let results = stream.alloc_zeroed(results_len)?;
         let mut ids = Ids {
             source: Source::Ids,
             values: Integers::NONE,
@@ -173,7 +176,7 @@ impl<'a> Job<'a> {
             first_turn: 0,
             rows,
             error: stream.ptr(&results),
-            zeroed_counts: stream.ptr::<u8>(&zeroed).offset(results_len).cast(),
+            is_wide: pass::is_wide(rows, count as u32, moved_bytes),
         };
         let mut read = |column: &DeviceArray| -> Result<()> {
             let column = widen(stream, std::slice::from_ref(column))?.remove(0);
@@ -224,7 +227,7 @@ impl<'a> Job<'a> {
         // SAFETY: the ids have their rows, and no pass has more digits than `results` has sizes.
         let count =
             |ids, bits: Range<u32>, kept| unsafe { Pass::count(stream, ids, bits, sizes, kept) };
-        if partitions <= RADIX || pass::wide_counts(self.ids.rows, partitions).is_some() {
+        if partitions <= RADIX || self.ids.is_wide {
             return move_rows(&count(self.ids, 0..bits, Ptr::NULL)?, None);
         }
         let mut kept = stream.alloc(self.ids.rows as usize * size_of::<u16>())?;
@@ -254,10 +257,12 @@ impl<'a> Job<'a> {
                 _ => exec_err!("The partition id of row {row} is not within 0..{partitions}"),
             };
         }
-        let ends = results[2..][..partitions].iter().scan(0, |end, size| {
-            *end += *size as usize;
-            Some(*end)
+        let mut end = 0;
+        let sizes = [0].iter().chain(&results[2..][..partitions]);
+        let offsets = sizes.map(|size| {
+            end += *size as usize;
+            end
         });
-        Ok([0].into_iter().chain(ends).collect())
+        Ok(offsets.collect())
     }
 }

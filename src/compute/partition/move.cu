@@ -155,24 +155,29 @@ KERNEL(MOST_THREADS, 2) move_tiles(Move job) {
 // For a wide pass, a thread moves one row straight to its place. The rows are few enough to stay in
 // the cache, and the launch takes longer than they do.
 KERNEL(WIDE_THREADS) move_wide(Move job) {
+  constexpr u32 MOST_EACH = WIDE_RADIX / WIDE_THREADS;
   __shared__ u32 starts[WIDE_RADIX];
   const Tiles& tiles = job.tiles;
-  u32 radix = 1u << tiles.bits, each = div_ceil(radix, WIDE_THREADS), sum = 0;
-  u32 begin = min(threadIdx.x * each, radix), end = min(begin + each, radix);
-  for (u32 digit = begin; digit < end; digit++) sum += starts[digit] = tiles.totals[digit];
+  u32 row = blockIdx.x * WIDE_THREADS + threadIdx.x;
+  u32 entry = global(tiles.digits)[min(row, tiles.rows - 1)], digit = entry >> 16;
+  u32 radix = 1u << tiles.bits, each = div_ceil(radix, WIDE_THREADS), first = threadIdx.x * each;
+  u32 sizes[MOST_EACH], sum = 0;
+#pragma unroll
+  for (u32 i = 0; i < MOST_EACH; i++)
+    sum += sizes[i] = i < each && first + i < radix ? global(tiles.totals)[first + i] : 0;
+  u32 place = u16(entry);
+  if (tiles.rows > WIDE_TILE)
+    place += global(tiles.counts)[(row / WIDE_TILE << tiles.bits) + digit];
   u32 start = block_prefix_sum(sum).before;
-  for (u32 digit = begin; digit < end; digit++) {
-    u32 size = starts[digit];
-    starts[digit] = start;
-    start += size;
+#pragma unroll
+  for (u32 i = 0; i < MOST_EACH; i++) {
+    if (i < each) starts[first + i] = start;
+    start += sizes[i];
   }
   __syncthreads();
 
-  u32 row = blockIdx.x * WIDE_THREADS + threadIdx.x;
   if (row >= tiles.rows) return;
-  u32 digit = tiles.digits[row] >> 16, rank = u16(tiles.digits[row]);
-  u32 tile = digit * div_ceil(tiles.rows, WIDE_TILE) + row / WIDE_TILE;
-  u32 place = starts[digit] + tiles.counts[tile] + rank;
+  place += starts[digit];
   if (job.scatter_map) job.scatter_map[row] = place;
   for (u32 index = 0; index < job.column_count; index++) {
     const Column& column = job.columns[index];

@@ -6,7 +6,7 @@
 //! ```
 //!
 //! Few rows are bound by launches, not by memory. A *wide* pass takes them by up to 13 bits at once:
-//! the same steps, with a tile for each warp and no staging.
+//! the same steps, with smaller tiles and no staging.
 
 use std::ops::Range;
 
@@ -29,7 +29,7 @@ shared! {
     const PER_THREAD: u32 = 16;
     const NARROW_BITS: u32 = 2;
     const WIDE_RADIX: u32 = 8192;
-    const WIDE_TILE: u32 = 32 * PER_THREAD;
+    const WIDE_TILE: u32 = 256 * PER_THREAD;
     const WIDE_THREADS: u32 = 1024;
     /// Wider values fit shared memory only half a tile at a time.
     const STAGED_WIDTH: u32 = 8;
@@ -49,6 +49,7 @@ shared! {
         /// In a wide pass, each row's digit above its rank.
         digits: Ptr<u32>,
         /// By digit and then tile: its rows, and after the prefix sums those of earlier tiles.
+        /// A wide pass has them by tile and then digit.
         counts: Ptr<u32>,
         totals: Ptr<u32>,
         rows: u32,
@@ -122,6 +123,7 @@ pub(crate) static MOVE_MODULE: Module = Module {
 };
 static COUNT_TILES: Kernel = COUNT_MODULE.kernel("count_tiles");
 static RANK_WIDE: Kernel = COUNT_MODULE.kernel("rank_wide");
+static SUM_WIDE: Kernel = COUNT_MODULE.kernel("sum_wide");
 static MOVE_WIDE: Kernel = MOVE_MODULE.kernel("move_wide");
 static COUNT_SORTED: Kernel = COUNT_MODULE.kernel("count_sorted");
 static MOVE_TILES: Kernel = MOVE_MODULE.kernel("move_tiles");
@@ -140,8 +142,7 @@ pub(super) struct Ids {
     pub(super) rows: u32,
     /// Where a bad id is reported.
     pub(super) error: Ptr<u64>,
-    /// For a wide pass, [`wide_counts`] zeros.
-    pub(super) zeroed_counts: Ptr<u32>,
+    pub(super) is_wide: bool,
 }
 
 /// Rows that are counted by digit, and can be moved.
@@ -149,6 +150,7 @@ pub(super) struct Pass<'a> {
     stream: &'a Stream<'a>,
     tiles: Tiles,
     threads: u32,
+    is_wide: bool,
 }
 
 impl Column {
@@ -231,7 +233,7 @@ impl<'a> Pass<'a> {
         kept_ids: Ptr<u16>,
     ) -> Result<Self> {
         let radix = 1 << bits.len();
-        let is_wide = radix > RADIX as usize;
+        let is_wide = ids.is_wide;
         let threads = if is_wide {
             WIDE_TILE / PER_THREAD
         } else {
@@ -244,19 +246,11 @@ impl<'a> Pass<'a> {
             _ => PER_THREAD / 4,
         };
         let digit_words = (tile_count * threads * digit_words) as usize;
-        let counts = if is_wide {
-            0
-        } else {
-            radix * tile_count as usize
-        };
+        let counts = radix * tile_count as usize;
         let digits = stream.ptr(&stream.alloc((digit_words + counts) * size_of::<u32>())?);
         let tiles = Tiles {
             digits,
-            counts: if is_wide {
-                ids.zeroed_counts
-            } else {
-                digits.offset(digit_words)
-            },
+            counts: digits.offset(digit_words),
             totals,
             rows: ids.rows,
             bits: bits.len() as u32,
@@ -277,13 +271,16 @@ impl<'a> Pass<'a> {
             stream,
             tiles,
             threads,
+            is_wide,
         };
         // SAFETY: the caller's promise, and the scratch is sized for this grid.
         unsafe {
             let kernel = if is_wide { RANK_WIDE } else { COUNT_TILES };
             stream.launch(kernel, pass.grid(), arguments)?;
             // A lone tile's counts are the totals, and the kernels put them there.
-            if tile_count != 1 {
+            if tile_count > 1 && is_wide {
+                stream.launch(SUM_WIDE, Grid::new(radix / 32, WIDE_THREADS), tiles)?;
+            } else if tile_count > 1 {
                 prefix::sum_equal_runs(stream, tiles.counts, radix, tile_count, totals)?;
             }
         }
@@ -343,7 +340,7 @@ impl<'a> Pass<'a> {
             columns: [Column::row_numbers(Ptr::NULL); COLUMNS_PER_LAUNCH],
         };
         arguments.columns[..columns.len()].copy_from_slice(columns);
-        let (kernel, grid) = match 1 << self.tiles.bits > RADIX {
+        let (kernel, grid) = match self.is_wide {
             true => (
                 MOVE_WIDE,
                 Grid::new(
@@ -369,13 +366,11 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// The number of tile counts that a wide pass needs, if that is the way to take these rows.
-pub(super) fn wide_counts(rows: u32, partitions: u32) -> Option<usize> {
-    const MOST_ROWS: u32 = 1 << 18;
-    let radix = partitions.next_power_of_two();
-    let counts = radix as usize * rows.div_ceil(WIDE_TILE) as usize;
-    let is_wide = (RADIX + 1..=WIDE_RADIX).contains(&radix) && rows <= MOST_ROWS;
-    is_wide.then_some(counts)
+/// Whether a wide pass is the way to take these rows, and to move `bytes` of them.
+pub(super) fn is_wide(rows: u32, partitions: u32, bytes: usize) -> bool {
+    // Its scattered writes are quick only within the cache.
+    let is_few = rows <= 1 << 18 || rows <= 1 << 22 && bytes <= 16 << 20;
+    partitions <= WIDE_RADIX && (rows <= WIDE_TILE || partitions > RADIX && is_few)
 }
 
 /// The shared memory for a tile's order and one of its columns, which may start anywhere.

@@ -43,6 +43,35 @@ struct Digits {
 // For each warp, its rows of each digit.
 using Counters = u16[MOST_THREADS / WARP][RADIX];
 
+// For each of a thread's rows, the lanes whose row in that place has the same digit.
+template <class HasBit>
+DEVICE void find_peers(u32 bits, HasBit has_bit, u32 (&peers)[PER_THREAD]) {
+#pragma unroll
+  for (u32 i = 0; i < PER_THREAD; i++) peers[i] = ALL_LANES;
+#pragma unroll 1
+  for (u32 bit = 0; bit < bits; bit++) {
+#pragma unroll
+    for (u32 i = 0; i < PER_THREAD; i++) {
+      bool is_set = has_bit(i, bit);
+      u32 votes = ballot(is_set);
+      peers[i] &= is_set ? votes : ~votes;
+    }
+  }
+}
+
+// Ranks a warp's rows behind those that `counters` has, and adds them there.
+template <class OwnDigits>
+DEVICE void rank_among_peers(const OwnDigits& digits, const u32 (&peers)[PER_THREAD], u16* counters,
+                             u32 (&ranks)[PER_THREAD]) {
+#pragma unroll
+  for (u32 i = 0; i < PER_THREAD; i++) {
+    __syncwarp();
+    ranks[i] = counters[digits[i]] + __popc(peers[i] & lanes_below());
+    __syncwarp();
+    if (peers[i] >> lane() == 1) counters[digits[i]] = ranks[i] + 1;
+  }
+}
+
 // Gives each row the number of its warp's earlier rows of the same digit, and leaves the warp's
 // totals in `counters`.
 DEVICE void rank_in_warp(const Digits& digits, u32 bits, Counters& counters,
@@ -50,24 +79,9 @@ DEVICE void rank_in_warp(const Digits& digits, u32 bits, Counters& counters,
   u16* own = counters[warp_in_block()];
   for (u32 digit = lane(); digit < 1u << bits; digit += WARP) own[digit] = 0;
   u32 peers[PER_THREAD];
-#pragma unroll
-  for (u32 i = 0; i < PER_THREAD; i++) peers[i] = ALL_LANES;
-#pragma unroll 1
-  for (u32 bit = 0; bit < bits; bit++) {
-#pragma unroll
-    for (u32 i = 0; i < PER_THREAD; i++) {
-      bool is_set = digits.words[i / 4] >> bit & 1u << i % 4 * 8;
-      u32 votes = ballot(is_set);
-      peers[i] &= is_set ? votes : ~votes;
-    }
-  }
-#pragma unroll
-  for (u32 i = 0; i < PER_THREAD; i++) {
-    __syncwarp();
-    ranks[i] = own[digits[i]] + __popc(peers[i] & lanes_below());
-    __syncwarp();
-    if (peers[i] >> lane() == 1) own[digits[i]] = ranks[i] + 1;
-  }
+  auto has_bit = [&](u32 i, u32 bit) { return digits.words[i / 4] >> bit & 1u << i % 4 * 8; };
+  find_peers(bits, has_bit, peers);
+  rank_among_peers(digits, peers, own, ranks);
 }
 
 // The tile's rows of the digit that is this thread's number.
