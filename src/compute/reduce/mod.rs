@@ -18,7 +18,7 @@ use crate::device::{Arena, Array, Grid, Header, Kernel, Module, Ptr, Stream, sha
 
 shared! {
     TABLES = "reduce_tables.cuh" includes "values_tables.cuh";
-    const ROWS_PER_THREAD: u32 = 8;
+
     const DIGITS: u32 = 4;
 
     pub(crate) enum Reducer: u32 {
@@ -69,6 +69,10 @@ shared! {
         groups: u32,
         /// A power of two.
         copies: u32,
+        /// A multiple of 4.
+        rows_per_thread: u32,
+        /// Whether each thread has all of a task's cells in shared memory.
+        has_own_cells: bool,
     }
 }
 
@@ -93,6 +97,8 @@ static WRITE_RESULTS: Kernel = MODULE.kernel("write_results");
 
 /// Groups are copied until they have this many cells, which the cache holds easily.
 const SPREAD_CELLS: usize = 1 << 14;
+/// A block of threads with so many each takes 48 KB.
+const MOST_OWN_CELLS: usize = 24;
 const MOST_COPIES: usize = 1 << 10;
 const FLOAT_SUM: DataType = DataType::FixedSizeBinary(size_of::<FloatSum>() as i32);
 
@@ -136,10 +142,16 @@ impl Reducer {
         )
     }
 
-    fn cell_count(self) -> usize {
-        match self {
-            Self::Count | Self::Min | Self::Max => 1,
-            _ => 1 + DIGITS as usize,
+    fn is_sum(self) -> bool {
+        !matches!(self, Self::Count | Self::Min | Self::Max)
+    }
+
+    /// A count, and then the digits that any of `values` can reach.
+    fn cell_count(self, values: &Values) -> usize {
+        1 + match self {
+            Self::Sum => DIGITS.min(values.width / 4 + 1) as usize,
+            _ if self.is_sum() => DIGITS as usize,
+            _ => 0,
         }
     }
 }
@@ -175,10 +187,11 @@ pub(crate) fn reduce(
             Some(column) => reducer.result_type(&column.data_type),
             None => DataType::Int64,
         };
-        let is_sum = reducer.cell_count() > 1;
-        let has_nulls = is_sum && column.is_some_and(|column| column.validity.is_some());
+        let values = column.map_or(Ok(Values::NONE), |column| Values::of(stream, column))?;
+        let has_nulls = reducer.is_sum() && column.is_some_and(|column| column.validity.is_some());
         places.push((
-            scratch.reserve(reducer.cell_count() * groups * copies * size_of::<u64>()),
+            values,
+            scratch.reserve(reducer.cell_count(&values) * groups * copies * size_of::<u64>()),
             (reducer.sums_floats()).then(|| scratch.reserve(groups * size_of::<Window>())),
             kept.reserve(slot_bytes(&data_type, groups)?),
             has_nulls.then(|| kept.reserve(bitmap_bytes(groups))),
@@ -188,24 +201,37 @@ pub(crate) fn reduce(
     let scratch = stream.ptr::<u8>(&stream.alloc_zeroed(scratch.size())?);
     let kept = stream.alloc(kept.size())?;
     let (mut tasks, mut outputs) = (Vec::new(), Vec::new());
-    for (&(reducer, column), (cells, windows, results, validity, data_type)) in
+    for (&(reducer, _), (values, cells, windows, results, validity, data_type)) in
         izip!(columns, places)
     {
         let (results, validity) = (kept.slice(results), validity.map(|at| kept.slice(at)));
         tasks.push(Task {
-            values: column.map_or(Ok(Values::NONE), |column| Values::of(stream, column))?,
+            values,
             cells: scratch.offset(cells.start).cast(),
             windows: windows.map_or(Ptr::NULL, |at| scratch.offset(at.start).cast()),
             results: stream.ptr(&results),
             validity: validity.as_ref().map_or(Ptr::NULL, |bits| stream.ptr(bits)),
-            cell_count: reducer.cell_count() as u32,
+            cell_count: reducer.cell_count(&values) as u32,
             width: slot_bytes(&data_type, 1)? as u32,
             reducer,
         });
         outputs.push((data_type, results, validity));
     }
 
+    let cells = tasks.iter().map(|task| task.cell_count as usize * groups);
+    let own_cells = cells
+        .max()
+        .filter(|cells| groups > 1 && *cells <= MOST_OWN_CELLS);
+    // Where a thread's sums stay with it, more rows spare atomics, as long as the card is filled.
+    let resident = 2048 * stream.device().attributes().multiprocessors;
+    let most_rows = if groups == 1 || own_cells.is_some() {
+        64
+    } else {
+        8
+    };
     let job = Reduce {
+        rows_per_thread: (rows / resident).clamp(8, most_rows).next_multiple_of(4) as u32,
+        has_own_cells: own_cells.is_some(),
         tasks: stream.table(&tasks)?,
         ids: ids.map_or(Ptr::NULL, |ids| ids.ptr(stream)),
         count: tasks.len() as u32,
@@ -213,16 +239,20 @@ pub(crate) fn reduce(
         groups: groups as u32,
         copies: copies as u32,
     };
-    let launch = |kernel, items: usize, per_block: u32| {
+    let launch_with = |kernel, items: usize, per_block: u32, own_cells: usize| {
         let blocks = items.div_ceil(per_block as usize) * tasks.len();
+        let shared_bytes = own_cells * ROW_THREADS as usize * size_of::<u64>();
+        let grid = Grid::new(blocks, ROW_THREADS).with_shared_memory(shared_bytes);
         // SAFETY: each task's column has the rows and its reducer's type, and its cells and results
         // have room for the groups that the ids are among.
-        unsafe { stream.launch(kernel, Grid::new(blocks, ROW_THREADS), job) }
+        unsafe { stream.launch(kernel, grid, job) }
     };
+    let launch = |kernel, items, per_block| launch_with(kernel, items, per_block, 0);
+    let tile_rows = ROW_THREADS * job.rows_per_thread;
     if columns.iter().any(|(reducer, _)| reducer.sums_floats()) {
-        launch(FIND_WINDOWS, rows, ROW_THREADS * ROWS_PER_THREAD)?;
+        launch(FIND_WINDOWS, rows, tile_rows)?;
     }
-    launch(ACCUMULATE, rows, ROW_THREADS * ROWS_PER_THREAD)?;
+    launch_with(ACCUMULATE, rows, tile_rows, own_cells.unwrap_or(0))?;
     if copies > 1 {
         launch(FOLD_COPIES, groups, ROW_THREADS / 32)?;
     }

@@ -2,7 +2,7 @@
 // and keeps what it has in registers for as long as their group is the same; it then adds to the
 // group's cells with atomics that return nothing. Few groups have many copies of their cells, so
 // that threads seldom meet, and a warp folds each group's copies afterwards. Bound by those
-// atomics.
+// atomics, unless the groups are so few that each thread first sums in cells of its own.
 #include "float_sum.cuh"
 #include "values.cuh"
 
@@ -19,12 +19,26 @@ DEVICE bool picks_row(const Task& task) {
   return task.reducer == Reducer::Min || task.reducer == Reducer::Max;
 }
 
-// Calls `visit` with each of the thread's rows and its group.
-template <class Visit>
-DEVICE void for_own_rows(const Reduce& job, Visit visit) {
-  u32 row = own_tile(job) * ROW_THREADS * ROWS_PER_THREAD + threadIdx.x;
-  for (u32 i = 0; i < ROWS_PER_THREAD && row < job.rows; i++, row += ROW_THREADS) {
-    visit(row, job.ids ? job.ids[row] : 0);
+// Calls `visit` with each of the thread's rows, its group, and what `load` gave for it. The loads
+// of several rows go out together.
+template <class Load, class Visit>
+DEVICE void for_own_rows(const Reduce& job, Load load, Visit visit) {
+  constexpr u32 AT_ONCE = 4;
+  u32 first = own_tile(job) * ROW_THREADS * job.rows_per_thread + threadIdx.x;
+  u32 end = min(job.rows, first + ROW_THREADS * job.rows_per_thread);
+  for (; first < end; first += AT_ONCE * ROW_THREADS) {
+    u32 groups[AT_ONCE];
+    decltype(load(0)) loaded[AT_ONCE];
+#pragma unroll
+    for (u32 i = 0; i < AT_ONCE; i++) {
+      u32 row = min(first + i * ROW_THREADS, job.rows - 1);
+      groups[i] = job.ids ? global(job.ids)[row] : 0;
+      loaded[i] = load(row);
+    }
+#pragma unroll
+    for (u32 i = 0; i < AT_ONCE; i++) {
+      if (first + i * ROW_THREADS < end) visit(first + i * ROW_THREADS, groups[i], loaded[i]);
+    }
   }
 }
 
@@ -33,8 +47,8 @@ DEVICE const T& slot_at(const Task& task, u32 row) {
   return reinterpret_cast<const T*>(global(task.values.slots.bytes))[row];
 }
 
-DEVICE Term term_at(const Task& task, u32 row) {
-  Term term = term_of(slot_at<u64>(task, row));
+DEVICE Term term_for(const Task& task, u64 bits) {
+  Term term = term_of(bits);
   if (task.reducer == Reducer::FloatSum) return term;
   return half_of_square(term, task.reducer == Reducer::SquareHighs);
 }
@@ -42,17 +56,19 @@ DEVICE Term term_at(const Task& task, u32 row) {
 KERNEL(ROW_THREADS) find_windows(Reduce job) {
   Task task = own_task(job);
   if (!task.windows) return;
-  for_own_rows(job, [&](u32 row, u32 group) {
+  auto load = [&](u32 row) { return slot_at<u64>(task, row); };
+  for_own_rows(job, load, [&](u32 row, u32 group, u64 bits) {
     if (!is_set(task.values.validity, row)) return;
     Window own;
     if (task.reducer == Reducer::MergeFloatSums) {
       own = slot_at<FloatSum>(task, row).window;
     } else {
-      Term term = term_at(task, row);
+      Term term = term_for(task, bits);
       own = {lowest_bin(term), term.specials};
     }
     Window* all = task.windows + group;
-    const volatile Window* seen = all;
+    // A stale window costs only an atomic.
+    const Window* seen = all;
     if (own.lowest_bin > seen->lowest_bin) atomicMax(&all->lowest_bin, own.lowest_bin);
     if (own.specials && own.specials & ~seen->specials) atomicOr(&all->specials, own.specials);
   });
@@ -78,10 +94,11 @@ DEVICE void pick_rows(const Reduce& job, const Task& task, u32 copy) {
     }
     best = 0;
   };
-  for_own_rows(job, [&](u32 row, u32 group) {
+  auto load = [&](u32 row) { return u64(row) + 1; };
+  for_own_rows(job, load, [&](u32, u32 group, u64 candidate) {
     if (group != current && best) flush();
     current = group;
-    if (is_better(task, row + 1, best)) best = row + 1;
+    if (is_better(task, candidate, best)) best = candidate;
   });
   if (best) flush();
 }
@@ -96,41 +113,76 @@ DEVICE void add_integer(u64 (&digits)[DIGITS], i128 value) {
   }
 }
 
-DEVICE void add_rows(const Reduce& job, const Task& task, u32 copy) {
+// Passes what the thread's rows add to a group's cell to `add`, with the cell's index and the
+// group. `add_value` puts what `load` gave for a row of a group into the digits.
+template <class Load, class AddValue, class Add>
+DEVICE void add_rows(const Reduce& job, const Task& task, Load load, AddValue add_value, Add add) {
   bool is_counted = task.reducer == Reducer::Count || task.validity;
   u32 current = 0, terms = 0;
   u64 digits[DIGITS] = {};
   auto flush = [&] {
-    if (is_counted && terms) atomicAdd(cell(job, task, 0, current, copy), u64(terms));
+    if (is_counted && terms) add(0, current, u64(terms));
     terms = 0;
 #pragma unroll
     for (u32 i = 0; i < DIGITS; i++) {
-      if (digits[i]) atomicAdd(cell(job, task, 1 + i, current, copy), digits[i]);
+      if (digits[i]) add(1 + i, current, digits[i]);
       digits[i] = 0;
     }
   };
-  for_own_rows(job, [&](u32 row, u32 group) {
+  for_own_rows(job, load, [&](u32 row, u32 group, auto loaded) {
     if (!is_set(task.values.validity, row)) return;
     if (group != current) flush();
     current = group;
     terms++;
-    if (task.reducer == Reducer::Sum) {
-      add_integer(digits, number_at(task.values, row));
-    } else if (task.reducer == Reducer::SumOfHighs) {
-      add_integer(digits, number_at(task.values, row) >> 64);
-    } else if (task.reducer == Reducer::MergeFloatSums) {
-      add_sum(digits, task.windows[group].lowest_bin, slot_at<FloatSum>(task, row));
-    } else if (task.windows) {
-      add_term(digits, task.windows[group].lowest_bin, term_at(task, row));
-    }
+    add_value(digits, group, loaded);
   });
   flush();
+}
+
+template <class Add>
+DEVICE void sum_rows(const Reduce& job, const Task& task, Add add) {
+  using Digits = u64(&)[DIGITS];
+  auto itself = [](u32 row) { return row; };
+  if (task.reducer == Reducer::Count) {
+    add_rows(
+        job, task, itself, [](Digits, u32, u32) {}, add);
+  } else if (task.reducer == Reducer::MergeFloatSums) {
+    auto add_state = [&](Digits digits, u32 group, u32 row) {
+      add_sum(digits, task.windows[group].lowest_bin, slot_at<FloatSum>(task, row));
+    };
+    add_rows(job, task, itself, add_state, add);
+  } else if (task.windows) {
+    auto add_bits = [&](Digits digits, u32 group, u64 bits) {
+      add_term(digits, task.windows[group].lowest_bin, term_for(task, bits));
+    };
+    add_rows(
+        job, task, [&](u32 row) { return slot_at<u64>(task, row); }, add_bits, add);
+  } else {
+    auto add_number = [&](Digits digits, u32, i128 number) {
+      add_integer(digits, task.reducer == Reducer::SumOfHighs ? number >> 64 : number);
+    };
+    add_rows(
+        job, task, [&](u32 row) { return number_at(task.values, row); }, add_number, add);
+  }
 }
 
 KERNEL(ROW_THREADS) accumulate(Reduce job) {
   Task task = own_task(job);
   u32 copy = (own_tile(job) * ROW_THREADS + threadIdx.x) & (job.copies - 1);
-  picks_row(task) ? pick_rows(job, task, copy) : add_rows(job, task, copy);
+  if (picks_row(task)) return pick_rows(job, task, copy);
+  u64* own = dynamic_shared<u64>() + threadIdx.x;
+  u32 own_cells = job.has_own_cells ? task.cell_count * job.groups : 0;
+  for (u32 at = 0; at < own_cells; at++) own[at * ROW_THREADS] = 0;
+  sum_rows(job, task, [&](u32 index, u32 group, u64 value) {
+    if (own_cells) {
+      own[(index * job.groups + group) * ROW_THREADS] += value;
+    } else {
+      atomicAdd(cell(job, task, index, group, copy), value);
+    }
+  });
+  for (u32 at = 0; at < own_cells; at++) {
+    if (u64 sum = own[at * ROW_THREADS]) atomicAdd(cell(job, task, 0, at, copy), sum);
+  }
 }
 
 KERNEL(ROW_THREADS) fold_copies(Reduce job) {
@@ -165,7 +217,8 @@ KERNEL(ROW_THREADS) write_results(Reduce job) {
     sum.window = task.windows[group];
   } else {
     u128 sum = 0;
-    for (u32 i = 0; i < DIGITS; i++) sum += u128(i64(*cell(job, task, 1 + i, group, 0))) << 32 * i;
+    for (u32 i = 0; i + 1 < task.cell_count; i++)
+      sum += u128(i64(*cell(job, task, 1 + i, group, 0))) << 32 * i;
     store_integer(task.results, task.width, group, sum);
   }
 }
