@@ -52,7 +52,8 @@ DEVICE void copy_rows(const Piece& piece, Load load, Store store) {
     loaded[turn] = load(min(row_in(piece, turn), piece.rows - 1));
 #pragma unroll
   for (u32 turn = 0; turn < ROWS_PER_THREAD; turn++) {
-    if (row_in(piece, turn) < piece.rows) store(piece.first_row + row_in(piece, turn), loaded[turn]);
+    if (row_in(piece, turn) < piece.rows)
+      store(piece.first_row + row_in(piece, turn), loaded[turn]);
   }
 }
 

@@ -72,7 +72,8 @@ DEVICE i64 total_order(i64 bits, u32 width) {
   return bits < 0 ? bits ^ i64(~0ull >> (65 - 8 * width)) : bits;
 }
 
-// A slot, sign-extended or cut to 64 bits. It takes no branch, so that several loads go out together.
+// A slot, sign-extended or cut to 64 bits. It takes no branch, so that several loads go out
+// together.
 DEVICE i64 signed_at(const Values& values, u32 row) {
   const u8* slot = global(values.slots.bytes) + u64(row) * values.width;
   u32 skew = u32(reinterpret_cast<u64>(slot)) & 7, spare = 64 - 8 * min(values.width, 8u);

@@ -12,6 +12,8 @@ use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::PhysicalExpr;
 use itertools::Itertools;
 
+use super::words::Condition;
+use crate::array::DeviceBatch;
 use crate::device::{DeviceBuffer, Stream};
 
 const SLOT: usize = 16;
@@ -24,6 +26,7 @@ pub(super) enum Constant {
     HasValue(Arc<dyn PhysicalExpr>),
     /// Ascending values, none of them null.
     Set(Vec<ScalarValue>),
+    Answers(Condition),
 }
 
 #[derive(Default)]
@@ -36,7 +39,7 @@ impl Constants {
         self.0.len()
     }
 
-    pub(super) fn upload(&self, stream: &Stream) -> Result<DeviceBuffer> {
+    pub(super) fn upload(&self, stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBuffer> {
         let members = self.0.iter().map(|constant| match constant {
             Constant::Set(members) => members.len(),
             _ => 0,
@@ -50,6 +53,7 @@ impl Constants {
                 Constant::HasValue(expr) => {
                     table.put(slot, &[u8::from(!value_of(expr)?.is_null())])
                 }
+                Constant::Answers(condition) => table.text(slot, &condition.answers(batch)),
                 Constant::Set(members) => {
                     table.span(slot, next_member, members.len());
                     for member in members {

@@ -50,6 +50,14 @@ DEVICE Text constant(const Evaluate& job, u32 index) {
   return {job.constants + span.start, span.size, 0, span.start};
 }
 
+// What constant `answers` has for the row's word: 1 for null, 2 for false, 3 for true, or 0 for
+// nothing.
+DEVICE u32 answer_for(const Evaluate& job, u32 index, u32 answers, u32 row) {
+  Span span = constant<Span>(job, answers);
+  if (!span.size || !has_input(job, index, row)) return 0;
+  return global(job.constants)[span.start + global(global(job.inputs)[index].values.codes)[row]];
+}
+
 // Whether `value` is among the ascending constants that constant `index` spans.
 template <class T>
 DEVICE bool is_in(const Evaluate& job, u32 index, T value) {

@@ -11,6 +11,7 @@ mod functions;
 mod math;
 mod operators;
 mod place;
+mod words;
 mod writer;
 
 use std::sync::{Arc, OnceLock};
@@ -172,7 +173,7 @@ impl Generated {
     ) -> Result<(Vec<DeviceArray>, Option<Report>)> {
         let rows = batch.num_rows();
         // The error word goes along with the constants, as their first.
-        let constants = self.constants.upload(stream)?;
+        let constants = self.constants.upload(stream, batch)?;
         let fault = constants.slice(0..size_of::<u64>());
         let mut text_buffers = vec![constants.clone()];
         let mut inputs = Vec::new();

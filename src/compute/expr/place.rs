@@ -18,11 +18,15 @@ pub(crate) struct Place {
 }
 
 impl Place {
+    pub(super) fn column(column: usize) -> Self {
+        let fields = Vec::new();
+        Self { column, fields }
+    }
+
     /// `None` if `expr` has to be computed.
     pub(crate) fn of(expr: &dyn PhysicalExpr, schema: &Schema) -> Option<Self> {
         if let Some(column) = expr.downcast_ref::<Column>() {
-            let (column, fields) = (column.index(), Vec::new());
-            return Some(Self { column, fields });
+            return Some(Self::column(column.index()));
         }
         let call = ScalarFunctionExpr::try_downcast_func::<GetFieldFunc>(expr)?;
         let (base, names) = call.args().split_first()?;

@@ -19,6 +19,7 @@ use itertools::Itertools;
 
 use super::constants::{Constant, Constants};
 use super::functions::literal;
+use super::words::Condition;
 use super::{Generated, Place, index_in};
 use crate::array::{fixed_width, plain_type};
 use crate::compute::HOST_NAN;
@@ -49,6 +50,7 @@ pub(super) struct Writer<'a> {
     variables: usize,
     nodes: usize,
     depth: usize,
+    is_in_condition: bool,
 }
 
 /// What kernels call values of the type.
@@ -131,6 +133,7 @@ impl<'a> Writer<'a> {
             variables: 0,
             nodes: 0,
             depth: 0,
+            is_in_condition: false,
         };
         let (mut declarations, mut stores, mut outputs) =
             (String::new(), String::new(), Vec::new());
@@ -171,12 +174,37 @@ impl<'a> Writer<'a> {
         if self.nodes > MOST_NODES || self.depth > MOST_DEPTH {
             return not_impl_err!("the expressions are too large to compile quickly");
         }
-        let value = self.node(expr)?;
+        let condition = (!self.is_in_condition).then(|| Condition::of(expr, self.schema));
+        let value = match condition.flatten() {
+            Some(condition) => self.by_codes(condition, expr)?,
+            None => self.node(expr)?,
+        };
         self.depth -= 1;
         if value.data_type != *plain_type(&expr.data_type(self.schema)?) {
             return not_impl_err!("the types in {expr} are not supported");
         }
         Ok(value)
+    }
+
+    /// Writes what looks `expr` up, and evaluates it for the rows that have no answer there.
+    fn by_codes(&mut self, condition: Condition, expr: &Expr) -> Result<Value> {
+        let input = index_in(&mut self.inputs, Place::column(condition.column));
+        let answers = self.constants.add(Constant::Answers(condition));
+        let mut result = self.variable(&DataType::Boolean, ALWAYS)?;
+        self.line(format!(
+            "if (u32 answer = answer_for(job, {input}, {answers}, row)) {{\n\
+             {result} = answer == 3; {} = answer > 1;\n}} else {{",
+            result.is_valid
+        ));
+        self.is_in_condition = true;
+        let evaluated = self.node(expr)?;
+        self.is_in_condition = false;
+        self.assign(&result, &evaluated);
+        self.line("}");
+        if !evaluated.is_nullable() {
+            result.is_valid = ALWAYS.into();
+        }
+        Ok(result)
     }
 
     fn node(&mut self, expr: &Expr) -> Result<Value> {

@@ -42,7 +42,8 @@ DEVICE void load_words(const Space& space, const u64 (&places)[PER_THREAD],
 DEVICE bool has_place(uint2 word, u64 place) { return word.x >> place % 32 & 1; }
 DEVICE u32 rank_of(uint2 word, u64 place) { return word.y + __popc(word.x & low_bits(place % 32)); }
 
-// Looking first, where a stale answer does no harm, spares the atomics of a key that many rows have.
+// Looking first, where a stale answer does no harm, spares the atomics of a key that many rows
+// have.
 KERNEL(ROW_THREADS) mark_places(Fill job) {
   u64 places[PER_THREAD];
   uint2 words[PER_THREAD];

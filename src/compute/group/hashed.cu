@@ -100,6 +100,7 @@ KERNEL(ROW_THREADS) find_groups(Find job) {
   u32 row = own_row();
   const Search& search = job.search;
   u64 entry = row < search.rows ? find_entry(job, row) : EMPTY;
-  if (entry != EMPTY) search.groups[row] = search.is_unique ? u32(entry) : job.table.ids[u32(entry)];
+  if (entry != EMPTY)
+    search.groups[row] = search.is_unique ? u32(entry) : job.table.ids[u32(entry)];
   store_bit(search.is_found, row, search.rows, entry != EMPTY);
 }
