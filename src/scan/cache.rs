@@ -27,8 +27,9 @@ use super::{PartitionScan, Selections};
 use crate::array::{DeviceArray, DeviceBatch};
 use crate::compute::compact::compact;
 use crate::compute::values::Kind;
-use crate::device::{Block, Name, Share, Stream, Visit};
-use crate::format::read::unwrapped_store;
+use crate::device::{Block, Name, Share, Stream, Visit, is_too_large};
+use crate::format::local::is_stamped;
+use crate::format::read::{strong_tag, unwrapped_store, version};
 use crate::format::selection::{RowGroupSelection, Selection};
 use crate::options::GpuOptions;
 
@@ -45,17 +46,11 @@ pub(super) struct Cache {
     partition: Arc<PartitionScan>,
     share: Arc<Share>,
     visit: Visit,
-    store: Store,
+    /// Its address tells it from other stores at the same URL. Blocks hold on to it, so that no later
+    /// store gets that address.
+    store: Option<Weak<dyn ObjectStore>>,
     /// Once a block has been refused, no more are made.
     is_full: AtomicBool,
-}
-
-/// Tells the stores of all sessions apart, whatever URLs they go by.
-enum Store {
-    /// The local files under some root.
-    Local(String),
-    /// Blocks hold on to this, so that no other store gets its address.
-    Other(Weak<dyn ObjectStore>),
 }
 
 struct Kept {
@@ -85,7 +80,7 @@ struct Span<F: Prune> {
 }
 
 impl Cache {
-    /// `None` if the session's options or its store rule the cache out.
+    /// `None` if the session's options rule the cache out.
     pub(super) fn of(partition: &Arc<PartitionScan>, share: &Arc<Share>) -> Option<Arc<Self>> {
         let (context, device) = (&partition.context, share.device());
         let size = GpuOptions::of(context.session_config().options()).cache_size;
@@ -98,15 +93,13 @@ impl Cache {
         if partition.index == 0 {
             device.resident().trim(&visit);
         }
+        if visit.most_bytes == 0 {
+            return None;
+        }
         let url = &partition.scan.config.object_store_url;
         let store = unwrapped_store(&context.runtime_env(), url).ok()?;
-        let store = match store.to_string() {
-            _ if visit.most_bytes == 0 => return None,
-            local if local.starts_with("LocalFileSystem(") => Store::Local(local),
-            // Its registry makes a new one for each query.
-            _ if Arc::strong_count(&store) == 1 => return None,
-            _ => Store::Other(Arc::downgrade(&store)),
-        };
+        // Otherwise its registry makes a new one for each query.
+        let store = (Arc::strong_count(&store) > 1).then(|| Arc::downgrade(&store));
         Some(Arc::new(Self {
             partition: Arc::clone(partition),
             share: Arc::clone(share),
@@ -181,19 +174,19 @@ impl Cache {
     }
 
     fn names<F: Prune>(&self, selection: &Selection<F>, schema: &SchemaRef) -> Vec<Option<Name>> {
-        let mut of_file = blake3::Hasher::new();
-        match &self.store {
-            Store::Local(root) => of_file.update(root.as_bytes()),
-            Store::Other(store) => of_file.update(&store.as_ptr().addr().to_le_bytes()),
+        let object = &selection.object;
+        let store = match &self.store {
+            // It is the same file for every session.
+            _ if is_stamped(object) => Some(0),
+            // Without a strong tag, a new file can look just like the old.
+            store => strong_tag(object).and(store.as_ref().map(|it| it.as_ptr().addr())),
         };
-        of_file.update(format!("{:?}", selection.object).as_bytes());
-        // Without a strong tag, a new file can look just like the old.
-        let tag = selection.object.e_tag.as_ref();
-        let is_versioned = tag.is_some_and(|tag| !tag.starts_with("W/"));
+        let mut of_file = blake3::Hasher::new();
+        of_file.update(format!("{store:?} {:?} {:?}", object.location, version(object)).as_bytes());
         let names = izip!(F::column_numbers(selection), schema.fields()).map(|(number, field)| {
             let data_type = field.data_type();
-            let is_flat = !data_type.is_nested() && Kind::of(data_type).is_ok();
-            (is_versioned && is_flat).then(|| {
+            let is_flat = Kind::of(data_type).is_ok();
+            (store.is_some() && is_flat).then(|| {
                 let column = format!("{number} {data_type:?}");
                 of_file.clone().update(column.as_bytes()).finalize()
             })
@@ -273,7 +266,7 @@ impl Cache {
         let may_code = count >= CODED_BATCHES * self.partition.batch_size;
         let job = move |stream: &Stream| compact(stream, wanted.columns(), count, may_code);
         let compacted = match self.share.device().run(job).await {
-            Err(error) if crate::device::is_too_large(&error) => Vec::new(),
+            Err(error) if is_too_large(&error) => Vec::new(),
             compacted => compacted?,
         };
         let mut is_kept = !compacted.is_empty();
@@ -291,10 +284,7 @@ impl Cache {
     }
 
     fn block(&self, rows: Range<usize>, array: DeviceArray) -> Block {
-        let _store = match &self.store {
-            Store::Local(_) => None,
-            Store::Other(store) => Some(store.clone()),
-        };
+        let _store = self.store.clone();
         Block {
             rows,
             bytes: DeviceArray::held_bytes(std::slice::from_ref(&array)),
