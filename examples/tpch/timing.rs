@@ -32,10 +32,14 @@ pub async fn time_all(
         .with_style(style.unwrap_or(ProgressStyle::default_bar()))
         .with_prefix(name.unwrap_or_default())
         .with_finish(ProgressFinish::AndClear);
+    let suppliers = ctx.table("supplier").await?.count().await?;
     let mut timings = Vec::new();
     for number in progress.wrap_iter(numbers.iter()) {
         progress.set_message(format!("query {number}"));
-        timings.push(time(ctx, QUERIES[number - 1], runs).await?);
+        // Query 11's fraction shrinks with the scale factor.
+        let fraction = format!("{:.10}", 1.0 / suppliers as f64);
+        let sql = QUERIES[number - 1].replace("0.0001", fraction.trim_end_matches('0'));
+        timings.push(time(ctx, &sql, runs).await?);
     }
     Ok(timings)
 }

@@ -12,6 +12,7 @@ mod operator;
 mod partition;
 mod projection;
 mod scan;
+mod sieve;
 mod sort;
 mod spill;
 mod to_host;

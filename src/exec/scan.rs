@@ -95,6 +95,10 @@ impl GpuScanExec {
         &self.scan
     }
 
+    pub(super) fn metrics_set(&self) -> &ExecutionPlanMetricsSet {
+        &self.metrics
+    }
+
     /// Why the files are decoded on the host, or `None` if they are decoded on the GPU.
     pub fn host_reason(&self) -> Option<&str> {
         match &self.placement {

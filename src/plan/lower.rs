@@ -238,7 +238,8 @@ impl Lowering<'_> {
         let inputs = self.inputs(&self.node.children)?;
         let (build, probe) = (&inputs[0], &inputs[1]);
         self.policy.check_fits(build.rows, &build.plan.schema())?;
-        let (mut ours, both) = (ours.with_build_rows(build.rows), build.rows.zip(probe.rows));
+        let both = build.rows.zip(probe.rows);
+        let mut ours = ours.with_rows(both);
         let rows = match ours.only_side() {
             Some(JoinSide::Left) => build.rows,
             Some(_) => probe.rows,

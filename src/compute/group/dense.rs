@@ -215,6 +215,10 @@ impl Plan {
 }
 
 impl Dense {
+    pub(super) fn places(&self) -> u64 {
+        self.plan.places
+    }
+
     /// # Safety
     /// `search` must have room for the rows of `keys`, which are integers of the table's types.
     pub(super) unsafe fn find(

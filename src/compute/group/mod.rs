@@ -6,6 +6,7 @@
 mod dense;
 mod hashed;
 
+use arrow::datatypes::DataType;
 use datafusion::common::{Result, assert_or_internal_err};
 
 use self::dense::{Dense, Plan};
@@ -103,6 +104,16 @@ impl Index {
             keys,
             table,
         })
+    }
+
+    pub(crate) fn key_types(&self) -> impl Iterator<Item = &DataType> {
+        self.keys.iter().map(DeviceArray::data_type)
+    }
+
+    /// Whether it has every key from its least to its greatest, and that is not just one.
+    pub(crate) fn has_every_key(&self) -> bool {
+        let count = self.groups.len() as u64;
+        count > 1 && matches!(&self.table, Table::Dense(table) if table.places() == count)
     }
 
     /// Looks up `rows` rows of `keys`. Unless `nulls_match`, a key with a null has no group.

@@ -18,6 +18,7 @@ use crate::array::{DeviceArray, DeviceBatch};
 use crate::compute::reduce::{Reducer, reduce};
 use crate::device::Stream;
 use crate::exec::operator::Gate;
+use crate::exec::sieve::Sieve;
 
 /// The filter that `join` would have filled.
 pub(super) fn filter_of(join: &HashJoinExec) -> Option<Arc<DynamicFilterPhysicalExpr>> {
@@ -26,15 +27,18 @@ pub(super) fn filter_of(join: &HashJoinExec) -> Option<Arc<DynamicFilterPhysical
 }
 
 /// Clears what an earlier run of the plan left in the filter, and holds `gate` shut until the result
-/// is dropped.
-pub(super) fn close(join: &Join, gate: &mut Option<Gate>) -> Result<Option<Sender<()>>> {
+/// is dropped or sends a sieve.
+pub(super) fn close(join: &Join, gate: &mut Option<Gate>) -> Result<Option<Sender<Sieve>>> {
     let Some(filter) = &join.dynamic_filter else {
         return Ok(None);
     };
     filter.update(lit(true))?;
     let (sender, dropped) = oneshot::channel();
     let both = future::join(OptionFuture::from(gate.take()), dropped);
-    *gate = Some(both.map(drop).boxed().shared());
+    let sieves = both.map(|(earlier, own): (Option<Vec<_>>, Result<_, _>)| {
+        own.into_iter().chain(earlier.unwrap_or_default()).collect()
+    });
+    *gate = Some(sieves.boxed().shared());
     Ok(Some(sender))
 }
 

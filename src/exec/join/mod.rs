@@ -23,6 +23,7 @@ use self::table::{Probed, Table};
 use super::DeviceBatchStream;
 use super::filter::Predicate;
 use super::operator::{Flow, Operator, Run, non_empty};
+use super::sieve::Sieve;
 use super::spill::State;
 use crate::array::DeviceBatch;
 use crate::compute::concat::{self, concat, detach};
@@ -35,6 +36,8 @@ type Expr = Arc<dyn PhysicalExpr>;
 
 /// Reading so many takes about as long as waiting for another scan would.
 const SMALL_BUILD_ROWS: usize = 1 << 22;
+/// Beside more, that wait is nothing, and a sifted build side may sift them in turn.
+const LARGE_PROBE_ROWS: usize = 1 << 27;
 
 pub(crate) struct Join {
     join_type: JoinType,
@@ -127,9 +130,10 @@ impl Join {
         })
     }
 
-    /// Tells it about the most rows that its build side has.
-    pub(crate) fn with_build_rows(self, rows: Option<usize>) -> Self {
-        let has_small_build = rows.is_some_and(|rows| rows <= SMALL_BUILD_ROWS);
+    /// Tells it about the most rows that its sides have.
+    pub(crate) fn with_rows(self, rows: Option<(usize, usize)>) -> Self {
+        let is_small = |(build, probe)| build <= SMALL_BUILD_ROWS && probe <= LARGE_PROBE_ROWS;
+        let has_small_build = rows.is_some_and(is_small);
         Self {
             has_small_build,
             ..self
@@ -193,7 +197,7 @@ impl Join {
         run: Run,
         kept: Vec<DeviceBatch>,
         probe_batches: DeviceBatchStream,
-        bounds_unknown: Option<Sender<()>>,
+        bounds_unknown: Option<Sender<Sieve>>,
     ) -> Result<DeviceBatchStream> {
         let publishes = bounds_unknown.is_some();
         if kept.is_empty() && !self.keeps_lone_probe_rows() {
@@ -204,7 +208,10 @@ impl Join {
             Table::try_new(self, run, stream, rows, publishes).map(Arc::new)
         };
         let table = run.clone().job(build).await?;
-        drop(bounds_unknown);
+        // The join's own search is the sieve of a scan that it reads directly.
+        if let (Some(scans), Some(sieve), false) = (bounds_unknown, table.sieve(), run.is_scan(1)) {
+            scans.send(sieve).ok();
+        }
 
         let probing = Arc::clone(&table);
         let probed = run.map(probe_batches, move |run, stream, batch| {

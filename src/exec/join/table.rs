@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::{JoinSide, JoinType, Result, internal_datafusion_err};
+use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_plan::joins::utils::ColumnIndex;
 use itertools::{Itertools, izip};
 
@@ -17,12 +18,13 @@ use crate::compute::select::{RowFlags, RowList};
 use crate::compute::values::null_array;
 use crate::device::Stream;
 use crate::exec::operator::Run;
+use crate::exec::sieve::Sieve;
 
 pub(super) struct Table {
     join: Arc<Join>,
     rows: DeviceBatch,
     keys: Vec<DeviceArray>,
-    index: Index,
+    index: Arc<Index>,
     /// Present if pairs are made: for the output, or for the residual filter.
     members: Option<Members>,
     /// Present if the output depends on which build rows matched. Without a residual filter a
@@ -66,7 +68,7 @@ impl Table {
     ) -> Result<Self> {
         let count = rows.num_rows();
         let keys = join.build_keys.evaluate(stream, &rows, &run.on_host)?;
-        let index = Index::try_new(stream, &keys, count)?;
+        let index = Arc::new(Index::try_new(stream, &keys, count)?);
         let groups = &index.groups;
         if publishes {
             bounds::publish(&join, stream, &keys, count)?;
@@ -93,6 +95,13 @@ impl Table {
             probe_has_rows: AtomicBool::new(false),
             probe_has_null: AtomicBool::new(false),
         })
+    }
+
+    /// Its keys, unless they have no gaps, as those of a table that nothing filtered.
+    pub(super) fn sieve(&self) -> Option<Sieve> {
+        let id = self.join.dynamic_filter.as_ref()?.expression_id()?;
+        let index = Arc::downgrade(&self.index);
+        (!self.index.has_every_key()).then_some(Sieve { id, index })
     }
 
     /// The first output for the probe side's `rows`.

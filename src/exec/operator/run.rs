@@ -18,6 +18,7 @@ use super::OperatorExec;
 use crate::array::{DeviceArray, DeviceBatch};
 use crate::compute::concat::{concat, is_flat};
 use crate::device::{Share, Stream, join};
+use crate::exec::sieve::{Sieve, sift};
 use crate::exec::{DeviceBatchStream, GpuScanExec, execute_on_device};
 
 /// A job waits for its counts, so several are needed to keep the card busy.
@@ -32,8 +33,8 @@ const VARYING_BYTES: usize = 32;
 const HOST_BATCHES: usize = 512;
 const MOST_COALESCED: usize = 16;
 
-/// Ends when the joins above a scan have told it what to prune by.
-pub(crate) type Gate = Shared<BoxFuture<'static, ()>>;
+/// Ends when the joins above a scan have told it what to prune by, with what it may sift by.
+pub(crate) type Gate = Shared<BoxFuture<'static, Vec<Sieve>>>;
 
 #[derive(Clone)]
 pub(crate) struct Run {
@@ -75,6 +76,10 @@ impl Run {
         self.inputs[input].schema()
     }
 
+    pub(crate) fn is_scan(&self, input: usize) -> bool {
+        self.inputs[input].is::<GpuScanExec>()
+    }
+
     /// A batch of the output.
     pub(crate) fn output(&self, columns: Vec<DeviceArray>, rows: usize) -> Result<DeviceBatch> {
         let (device, schema) = (Arc::clone(self.share.device()), Arc::clone(&self.schema));
@@ -111,7 +116,16 @@ impl Run {
             (Some(operator), gate) => operator.execute_behind(gate, index, context)?,
             (None, None) => execute_on_device(plan.as_ref(), index, context, ordinal)?,
             (None, Some(gate)) => {
-                let start = move |()| execute_on_device(plan.as_ref(), index, context, ordinal);
+                let partitions = plan.output_partitioning().partition_count();
+
+                let run = Self {
+                    partitions,
+                    ..self.clone()
+                };
+                let start = move |sieves: Vec<Sieve>| {
+                    let batches = execute_on_device(plan.as_ref(), index, context, ordinal);
+                    batches.map(|batches| sift(&run, plan.as_ref(), batches, &sieves))
+                };
                 gate.map(start).try_flatten_stream().boxed()
             }
         };

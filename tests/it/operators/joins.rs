@@ -143,3 +143,20 @@ async fn the_build_side_prunes_the_probe_side() {
             .await;
     }
 }
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn the_build_side_sifts_the_rows_of_scans_further_down() {
+    let both = Both::new(27, 1200).await;
+    for (key, few) in [("n", "id % 16 = 0"), ("phrase", "k = 1"), ("d", "true")] {
+        let totals = format!("select {key}, count(*) c, sum(id) total from t group by {key}");
+        for join in ["join", "left join", "left semi join", "left anti join"] {
+            let few = format!("select id, {key} from u where {few}");
+            let sql = format!("select * from ({few}) l {join} ({totals}) r on l.{key} = r.{key}");
+            let ran = both.on_device(&sql).await;
+            if join == "join" {
+                assert!(ran.metric("rows_sifted_out") > 600, "{}", ran.explain());
+            }
+        }
+    }
+}
