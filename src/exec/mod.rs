@@ -40,6 +40,9 @@ pub(crate) use self::to_host::GpuToHostExec;
 use crate::array::DeviceBatch;
 use crate::device::Device;
 
+/// The host makes its next batches while earlier ones are on their way.
+const UPLOADS_IN_FLIGHT: usize = 4;
+
 /// One partition of a node's output, in device memory.
 pub type DeviceBatchStream = BoxStream<'static, Result<DeviceBatch>>;
 
@@ -86,10 +89,10 @@ pub fn execute_on_device(
         return node.execute_on_device(partition, context);
     }
     let batches = plan.execute(partition, context)?;
-    let uploaded = batches.and_then(move |batch| async move {
-        DeviceBatch::upload(&Device::get(ordinal).await?, &batch).await
+    let uploads = batches.map(move |batch| async move {
+        DeviceBatch::upload(&Device::get(ordinal).await?, &batch?).await
     });
-    Ok(uploaded.boxed())
+    Ok(uploads.buffered(UPLOADS_IN_FLIGHT).boxed())
 }
 
 /// Brings `batches`, which are `plan`'s output, to the host in batches of the session's size.

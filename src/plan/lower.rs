@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::{DataFusionError, JoinSide, JoinType, Result, not_impl_err};
 use datafusion::physical_expr::Partitioning;
-use datafusion::physical_expr::expressions::lit;
+use datafusion::physical_expr::projection::ProjectionExprs;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::filter::FilterExec;
@@ -123,7 +123,12 @@ impl Lowering<'_> {
 
     fn filter(&self, filter: &FilterExec) -> Result<Counterpart> {
         let columns = filter.projection().as_deref();
-        let predicate = without_dynamic_filters(filter.predicate()).unwrap_or_else(|| lit(true));
+        let Some(predicate) = without_dynamic_filters(filter.predicate()) else {
+            let (input, schema) = (self.on_device()?, filter.input().schema());
+            let all = Vec::from_iter(0..schema.fields().len());
+            let kept = ProjectionExprs::from_indices(columns.unwrap_or(&all), &schema);
+            return Ok(self.streaming(Projection::try_new(kept, &schema)?, input));
+        };
         let ours = Filter::try_new(&predicate, columns, &filter.input().schema())?;
         // A device batch goes far past the rows at which the host would have stopped.
         if filter.fetch().is_some() && (ours.can_fail() || !self.policy.is_forced()) {

@@ -24,8 +24,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::datatypes::SchemaRef;
-use datafusion::common::Result;
 use datafusion::common::config::{ParquetOptions, TableParquetOptions};
+use datafusion::common::{DataFusionError, Result, exec_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::ParquetVirtualColumn;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileSource, ParquetSource};
@@ -262,7 +262,12 @@ impl PartitionScan {
         file: PartitionedFile,
         decoder: Decoder,
     ) -> Result<Option<(Arc<OpenFile>, Selection<F>)>> {
-        let opened = catch_damage_async(self.open(&file, decoder)).await;
-        opened.map_err(|error| in_file(&file.object_meta, error))
+        match catch_damage_async(self.open(&file, decoder)).await {
+            // The file is sound but does not fit the table, and DataFusion's error says so first.
+            Err(DataFusionError::Execution(why)) if why.starts_with("Cannot cast column") => {
+                exec_err!("{why}, in '{}'", file.path())
+            }
+            opened => opened.map_err(|error| in_file(&file.object_meta, error)),
+        }
     }
 }

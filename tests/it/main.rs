@@ -13,6 +13,7 @@ mod partition;
 mod random;
 #[macro_use]
 mod sql;
+mod sqllogictest;
 #[cfg(unix)]
 mod storage;
 #[cfg(feature = "vortex")]

@@ -20,6 +20,7 @@ use object_store::path::Path;
 use parking_lot::Mutex;
 use parquet::DecodeResult;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::errors::ParquetError;
 use parquet::file::FOOTER_SIZE;
 use parquet::file::metadata::{
     FileMetaData, FooterTail, PageIndexPolicy, ParquetMetaData, ParquetMetaDataBuilder,
@@ -99,7 +100,9 @@ impl Footers {
             }
             let footer = tail.slice(tail.len() - length..);
             if parse_tail(&footer, size)?.is_encrypted_footer() {
-                return exec_err!("it is encrypted, and the table has no key for it");
+                // The parquet crate's own words.
+                let reason = "Parquet file has an encrypted footer but decryption properties were not provided";
+                return Err(ParquetError::General(reason.into()).into());
             }
             parse_footer(&footer[..length - FOOTER_SIZE])
         };

@@ -10,7 +10,7 @@ use datafusion::logical_expr::{ColumnarValue, Volatility, create_udf};
 use datafusion::physical_plan::collect;
 
 use super::{Both, total};
-use crate::sql::support::{Folder, answer, assert_mentions, batch, integers, rows};
+use crate::sql::support::{Folder, answer, assert_mentions, batch, integers, rows, run};
 
 #[tokio::test]
 #[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
@@ -138,6 +138,16 @@ async fn expressions_are_lifted_out_of_the_scan() {
     both.on_device("select count(*) from (select n from t where k > 0 limit 7)")
         .await;
     both.same_rows("select upper(s) from t where k > 0").await;
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn a_dynamic_filter_below_a_sort_does_not_reach_the_host() {
+    let both = Both::new(46, 300).await;
+    let sql = "select id, s from t where n in (select n from u where id < 9) order by id";
+    let stock = run(&both.stock, sql).await.explain();
+    assert_mentions(&stock, &["FilterExec: DynamicFilter"]);
+    both.on_device(sql).await;
 }
 
 #[tokio::test]
