@@ -43,7 +43,7 @@ async fn fits_ties(
             SkipType::Literal(skip) => (Arc::unwrap_or_clone(limit.input), skip),
             SkipType::UnsupportedExpr => return Ok(false),
         },
-        _ if !expected.iter().sorted().eq(actual.iter().sorted()) => return Ok(false),
+        _ if !same_in_any_order(expected, actual) => return Ok(false),
         plan if outermost_sort(&plan).is_none() => return Ok(true),
         plan => (plan, 0),
     };
@@ -66,7 +66,13 @@ pub async fn fails_on_unused_value(ctx: &SessionContext, sql: &str, actual: &Row
     let stock = stock(ctx);
     run(&stock, "set datafusion.execution.batch_size = 1").await;
     let check = async || rows(&stock, stock.state().create_logical_plan(sql).await?).await;
-    check().await.is_ok_and(|rows| rows == *actual)
+    check()
+        .await
+        .is_ok_and(|rows| same_in_any_order(&rows, actual))
+}
+
+fn same_in_any_order(left: &Rows, right: &Rows) -> bool {
+    left.iter().sorted().eq(right.iter().sorted())
 }
 
 fn outermost_sort(plan: &LogicalPlan) -> Option<&[SortExpr]> {
