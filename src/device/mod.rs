@@ -127,11 +127,6 @@ impl Device {
         probe::known_missing(ordinal)
     }
 
-    /// The bytes of memory that card `ordinal` has, or what [`Device::probe`] says.
-    pub(crate) fn memory_of(ordinal: usize) -> Result<usize, String> {
-        probe::card(ordinal).map(|card| card.attributes.memory)
-    }
-
     /// Whether this process has already paid for the card's context.
     #[doc(hidden)]
     pub fn is_warm(ordinal: usize) -> bool {
@@ -147,6 +142,11 @@ impl Device {
     #[doc(hidden)]
     pub fn attributes(&self) -> &Attributes {
         &self.attributes
+    }
+
+    /// The bytes that other programs have left to this one.
+    pub(crate) fn memory_within_reach(&self) -> Result<usize> {
+        (self.pool.within_reach()).inspect_err(|_| self.check_context())
     }
 
     /// What `gpu.memory_limit` came to for the latest query, in bytes.

@@ -18,6 +18,9 @@ use super::resident::Resident;
 /// The share of the card's free memory that is the limit, unless one is set.
 const DEFAULT_SHARE: f64 = 0.85;
 
+/// Whatever the limit, one in so many free bytes is left for kernels and their stacks.
+const HEADROOM: usize = 32;
+
 /// An allocation waits for other jobs about as long as doing without device memory would cost it.
 const LEAST_PATIENCE: Duration = Duration::from_millis(10);
 const BYTES_PER_PATIENT_MICROSECOND: usize = 512;
@@ -110,17 +113,23 @@ impl Pool {
         self.state.lock().limit
     }
 
+    /// The most that the limit could be, beside what other programs hold now.
+    pub(super) fn within_reach(&self) -> Result<usize> {
+        let _current = self.context.enter()?;
+        let (free, state) = (free_on_card()?, self.state.lock());
+        Ok(free + state.heap.reserved().unwrap_or(state.held))
+    }
+
     /// Takes up the limit that a query of `session` wants, and what other programs have left free.
     /// A limit binds the sessions that have none too, until its own session drops it.
     pub(super) fn set_limit(&self, wanted: Option<usize>, session: &str) -> Result<()> {
         let _current = self.context.enter()?;
-        let free = free_on_card()?;
+        let within_reach = self.within_reach()?;
         let mut state = self.state.lock();
         match wanted {
             Some(bytes) => state.chosen = Some((bytes, session.to_owned())),
             None => drop(state.chosen.take_if(|(_, setter)| setter == session)),
         }
-        let within_reach = free + state.heap.reserved().unwrap_or(state.held);
         let (size, is_new) = match state.chosen {
             Some((bytes, _)) => (bytes, bytes != state.heap.size),
             // What is free changes all the time, and a new heap starts empty.
@@ -132,7 +141,9 @@ impl Pool {
         if is_new {
             state.heap = Arc::new(Heap::try_new(self.context, &self.card, self.frees, size)?);
         }
-        state.limit = size.min(state.heap.size).min(within_reach);
+        state.limit = size
+            .min(state.heap.size)
+            .min(within_reach - within_reach / HEADROOM);
         Ok(())
     }
 

@@ -199,12 +199,6 @@ impl Lowering<'_> {
             true => (Some(1), Layout::Ordered),
             false => (inputs[0].rows, Layout::Unordered),
         };
-        let held = if ours.grows_with_input() {
-            inputs[0].rows
-        } else {
-            rows
-        };
-        self.policy.check_fits(held, &first.schema())?;
         Ok(self.counterpart_of(ours, inputs, layout, rows))
     }
 
@@ -219,7 +213,6 @@ impl Lowering<'_> {
         }
         let inputs = self.inputs(&self.node.children)?;
         let rows = inputs[0].rows.into_iter().chain(sort.fetch()).min();
-        self.policy.check_fits(rows, &sort.schema())?;
         Ok(self.counterpart_of(ours, inputs, Layout::Ordered, rows))
     }
 
@@ -242,14 +235,12 @@ impl Lowering<'_> {
     fn join(&self, ours: Join) -> Result<Counterpart> {
         let inputs = self.inputs(&self.node.children)?;
         let (build, probe) = (&inputs[0], &inputs[1]);
-        self.policy.check_fits(build.rows, &build.plan.schema())?;
         let both = build.rows.zip(probe.rows);
         let mut ours = ours.with_rows(both);
         let rows = match ours.only_side() {
             Some(JoinSide::Left) => build.rows,
             Some(_) => probe.rows,
-            // As if one side's keys were unique. If that is too few, an operator above that runs
-            // out of memory starts again on the host.
+            // As if one side's keys were unique.
             None if self.node.original.is::<HashJoinExec>() => both.map(|(b, p)| b.max(p)),
             None => both.map(|(build, probe)| build.saturating_mul(probe)),
         };

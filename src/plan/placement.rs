@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 
-use arrow::datatypes::Schema;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, not_impl_err, plan_datafusion_err};
 use parking_lot::Mutex;
@@ -22,16 +21,13 @@ use crate::scan::Scan;
 const TOO_SMALL: &str = "too little is read for the GPU to be faster";
 const TOO_SMALL_TO_START: &str = "too little is read to pay for starting the GPU";
 const TOO_SMALL_TO_COMPILE: &str = "too little is read to pay for compiling the query's kernels";
+const TOO_LITTLE_MEMORY: &str = "too little of the GPU's memory is free or allowed";
 const NO_COLUMNS: &str = "no column is read";
 
 /// The most rows that `auto` sends from a host operator to a device one.
 const MOST_UPLOADED_ROWS: usize = 1 << 20;
-/// An operator's state is copied once as it is put together, and the scans need room too.
-const SHARES_OF_MEMORY: usize = 3;
-/// What a row takes in a hash table or a sort, beside its columns.
-const ROW_OVERHEAD_BYTES: usize = 32;
-/// A guess at a string's view and bytes.
-const STRING_BYTES: usize = 32;
+/// With less, batches are so small and spill so often that the host is faster.
+const LEAST_MEMORY: usize = 256 << 20;
 
 /// Fails if `gpu.mode` is `force` and there is no device to force.
 pub fn check_forced_device(options: &GpuOptions) -> Result<()> {
@@ -48,7 +44,7 @@ pub fn place_scan(scan: &Scan, options: &GpuOptions) -> Result<Placement> {
     if let Some(missing) = Device::known_missing(options.device) {
         return Ok(Placement::Host(missing));
     }
-    let placement = Policy::new(options, usize::MAX).place(scan);
+    let placement = Policy::new(options).place(scan);
     Ok(match placement {
         Placement::Device(ordinal) if options.mode == GpuMode::Auto => {
             if !Device::is_warm(ordinal) && scan_saving(scan, false) <= STARTING_SECONDS {
@@ -63,8 +59,8 @@ pub fn place_scan(scan: &Scan, options: &GpuOptions) -> Result<Placement> {
 
 /// `plan` with our nodes in it.
 pub(super) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
-    let on_device = |memory| {
-        let policy = Policy::new(options, memory);
+    let on_device = || {
+        let policy = Policy::new(options);
         lower(&plan, &policy)?.finish(&policy)
     };
     let on_host = |reason: &str| GpuScanExec::all_on_host(plan.clone(), reason);
@@ -72,7 +68,7 @@ pub(super) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
     if options.mode == GpuMode::Force {
         // Statements such as SHOW must work without a device, and so must the way back to `auto`.
         return match check_forced_device(options) {
-            Ok(()) => on_device(usize::MAX),
+            Ok(()) => on_device(),
             Err(error) => most_saved.map_or(Ok(plan), |_| Err(error)),
         };
     }
@@ -85,16 +81,16 @@ pub(super) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
     let was_warm = Device::is_warm(ordinal);
     if !was_warm && most_saved <= STARTING_SECONDS {
         warm(ordinal, || {
-            on_device(usize::MAX)
+            on_device()
                 .map(|plan| modules_of(plan.as_ref()))
                 .unwrap_or_default()
         });
         return on_host(TOO_SMALL_TO_START);
     }
-    let placed = match Device::memory_of(ordinal) {
-        Ok(memory) => on_device(memory)?,
-        Err(missing) => return on_host(&missing),
-    };
+    if let Err(missing) = Device::probe(ordinal) {
+        return on_host(&missing);
+    }
+    let placed = on_device()?;
     let (saved, modules) = (saving(&placed), modules_of(placed.as_ref()));
     if saved <= 0.0 {
         return Ok(placed);
@@ -104,8 +100,14 @@ pub(super) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
         return on_host(TOO_SMALL_TO_START);
     }
     // There is a usable card, but another program may hold all of it.
-    match Device::get_blocking(ordinal) {
-        Ok(device) if was_warm && saved <= COMPILING_SECONDS && !device.has_loaded(&modules) => {
+    let device = Device::get_blocking(ordinal);
+    match device.and_then(|device| Ok((device.memory_within_reach()?, device))) {
+        Ok((free, _)) if free.min(options.memory_limit.unwrap_or(free)) < LEAST_MEMORY => {
+            on_host(TOO_LITTLE_MEMORY)
+        }
+        Ok((_, device))
+            if was_warm && saved <= COMPILING_SECONDS && !device.has_loaded(&modules) =>
+        {
             warm(ordinal, || modules);
             on_host(TOO_SMALL_TO_COMPILE)
         }
@@ -165,13 +167,11 @@ fn warm(ordinal: usize, modules: impl FnOnce() -> Vec<&'static Module>) {
 /// What may go on a device that is taken to be warm.
 pub(super) struct Policy<'a> {
     options: &'a GpuOptions,
-    /// The card's.
-    memory: usize,
 }
 
 impl<'a> Policy<'a> {
-    fn new(options: &'a GpuOptions, memory: usize) -> Self {
-        Self { options, memory }
+    fn new(options: &'a GpuOptions) -> Self {
+        Self { options }
     }
 
     pub(super) fn mode(&self) -> GpuMode {
@@ -207,19 +207,6 @@ impl<'a> Policy<'a> {
         match self.is_forced() || rows.is_some_and(|rows| rows <= MOST_UPLOADED_ROWS) {
             true => Ok(()),
             false => not_impl_err!("an input on the host may be too large to send"),
-        }
-    }
-
-    /// Fails unless an operator may hold so many rows of `schema`.
-    pub(super) fn check_fits(&self, rows: Option<usize>, schema: &Schema) -> Result<()> {
-        let widths = schema.fields().iter();
-        let widths =
-            widths.map(|field| field.data_type().primitive_width().unwrap_or(STRING_BYTES));
-        let row_bytes = ROW_OVERHEAD_BYTES + widths.sum::<usize>();
-        let most_rows = (self.memory / SHARES_OF_MEMORY / row_bytes).min(i32::MAX as usize);
-        match self.is_forced() || rows.is_some_and(|rows| rows <= most_rows) {
-            true => Ok(()),
-            false => not_impl_err!("its state may not fit the GPU's memory"),
         }
     }
 }

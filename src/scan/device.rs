@@ -31,6 +31,8 @@ const ROUNDS_IN_FLIGHT: usize = 6;
 const ROUNDS_IN_A_SHARE: usize = 32;
 /// How often rows that do not fit are halved before the host takes them.
 const MOST_HALVINGS: u32 = 4;
+/// With less, no cut would fit.
+const LEAST_LIMIT: usize = 48 << 10;
 const HOST_BATCH_ROWS: usize = 8192;
 
 /// Selections, each with a tag of the caller's.
@@ -129,6 +131,9 @@ impl DeviceDecoder {
         self,
         round: Tagged<T, F>,
     ) -> Result<Outcome<T, F>> {
+        if self.device.memory_limit() < LEAST_LIMIT {
+            return Ok(Outcome::ForHost(round));
+        }
         let selections = round
             .iter()
             .map(|(_, selection)| selection.clone())

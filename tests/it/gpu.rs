@@ -10,9 +10,12 @@ use datafusion_cuda::{Device, DeviceBatch};
 use futures::TryStreamExt;
 
 const EMULATOR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator/run");
+/// With this variable set, the emulator is used even beside a GPU.
+pub const ALWAYS_EMULATE: &str = "ALWAYS_EMULATE";
 
 static IS_EMULATED: LazyLock<bool> = LazyLock::new(|| {
-    if Path::new("/dev/nvidiactl").exists() || Path::new("/dev/dxg").exists() {
+    let has_gpu = Path::new("/dev/nvidiactl").exists() || Path::new("/dev/dxg").exists();
+    if has_gpu && std::env::var_os(ALWAYS_EMULATE).is_none() {
         return false;
     }
     let built = Command::new(EMULATOR)

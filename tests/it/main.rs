@@ -7,6 +7,8 @@ mod decoding;
 mod fuzz;
 mod gpu;
 mod kernels;
+#[cfg(target_os = "linux")]
+mod memory;
 mod nulls;
 mod operators;
 mod partition;

@@ -82,11 +82,6 @@ impl Aggregate {
         })
     }
 
-    /// Whether its state can have as many rows as its input.
-    pub(crate) fn grows_with_input(&self) -> bool {
-        self.partial_keys > 0
-    }
-
     /// The reductions that a partial result has, each with the place of its argument in the inputs.
     fn partial_reducers(&self) -> impl Iterator<Item = (Reducer, Option<usize>)> {
         (self.reducers.iter()).filter_map(|&(reducer, source)| match source {

@@ -20,6 +20,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
 };
+use futures::stream::BoxStream;
 use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use itertools::Itertools;
 
@@ -131,21 +132,33 @@ impl OperatorExec {
             elapsed: MetricBuilder::new(&self.metrics).elapsed_compute(partition),
             on_host: counter("batches_evaluated_on_host"),
         };
-        let mut batches = Arc::clone(&self.operator).execute(run)?;
+        let batches = Arc::clone(&self.operator).execute(run)?;
         if self.flow() != Flow::Holding {
             return Ok(batches);
         }
-        let restarts = counter("restarts_on_host");
+        let ordinal = self.ordinal;
+        let restart = move |plan: Arc<dyn ExecutionPlan>| {
+            execute_on_device(plan.as_ref(), 0, context, ordinal)
+        };
+        self.or_on_host(batches, partition, restart).await
+    }
+
+    /// `batches`, unless memory runs out before their first. DataFusion has more, and needs no
+    /// kernels, so its plan is then given to `restart`.
+    async fn or_on_host<T: Send + 'static>(
+        self,
+        mut batches: BoxStream<'static, Result<T>>,
+        partition: usize,
+        restart: impl FnOnce(Arc<dyn ExecutionPlan>) -> Result<BoxStream<'static, Result<T>>>,
+    ) -> Result<BoxStream<'static, Result<T>>> {
         match batches.try_next().await {
             Ok(None) => Ok(stream::empty().boxed()),
             Ok(Some(first)) => Ok(stream::iter([Ok(first)]).chain(batches).boxed()),
-            // No row has left yet, and DataFusion has more memory and can spill.
             Err(error) if is_too_large(&error) => {
                 drop(batches);
                 log::warn!("{} starts again on the host: {error}", self.name());
-                restarts.add(1);
-                let plan = self.on_host("the GPU ran out of memory")?;
-                execute_on_device(plan.as_ref(), 0, context, self.ordinal)
+                (MetricBuilder::new(&self.metrics).counter("restarts_on_host", partition)).add(1);
+                restart(self.on_host("the GPU ran out of memory")?)
             }
             Err(error) => Err(error),
         }
@@ -252,16 +265,21 @@ impl ExecutionPlan for OperatorExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
+        let mode = GpuOptions::of(context.session_config().options()).mode;
+        let may_leave = mode == GpuMode::Auto && self.has_stand_in();
         // The card may have been lost since planning.
-        if GpuOptions::of(context.session_config().options()).mode == GpuMode::Auto
-            && let Some(missing) = Device::known_missing(self.ordinal)
-            && self.has_stand_in()
-        {
+        if may_leave && let Some(missing) = Device::known_missing(self.ordinal) {
             return self.on_host(&missing)?.execute(partition, context);
         }
         let batches = self.execute_on_device(partition, Arc::clone(&context))?;
-        let stream =
-            RecordBatchStreamAdapter::new(self.schema(), download(self, batches, &context));
+        let mut batches = download(self, batches, &context).boxed();
+        if may_leave {
+            let restart =
+                move |plan: Arc<dyn ExecutionPlan>| Ok(plan.execute(partition, context)?.boxed());
+            let either = self.clone().or_on_host(batches, partition, restart);
+            batches = either.try_flatten_stream().boxed();
+        }
+        let stream = RecordBatchStreamAdapter::new(self.schema(), batches);
         Ok(Box::pin(cooperative(stream)))
     }
 

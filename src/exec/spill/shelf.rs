@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::execution::spill_file::SpillFile;
@@ -10,11 +11,12 @@ use datafusion::physical_plan::SpillManager;
 use datafusion::physical_plan::metrics::{Count, MetricBuilder, SpillMetrics};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use itertools::izip;
+use itertools::{Itertools, izip};
 
 use super::Size;
-use crate::array::DeviceBatch;
+use crate::array::{DeviceArray, DeviceBatch, plain_type};
 use crate::compute::concat::{concat, is_flat};
+use crate::compute::dictionary::flatten;
 use crate::device::{HostClaim, Stream};
 use crate::exec::DeviceBatchStream;
 use crate::exec::operator::Run;
@@ -44,6 +46,8 @@ pub(super) struct Shelf {
     store: Store,
     in_memory: Vec<(RecordBatch, HostClaim)>,
     on_disk: Option<(SpillManager, Writer)>,
+    /// The rows' on the device, once there are any.
+    schema: Option<SchemaRef>,
     pub(super) size: Size,
 }
 
@@ -65,6 +69,7 @@ impl Store {
             store: self.clone(),
             in_memory: Vec::new(),
             on_disk: None,
+            schema: None,
             size: Size::default(),
         }
     }
@@ -77,8 +82,9 @@ impl Store {
 }
 
 impl Shelf {
-    /// May block on the disk.
-    pub(super) fn put(&mut self, batch: RecordBatch) -> Result<()> {
+    /// Takes rows that had `schema` on the device. It may block on the disk.
+    pub(super) fn put(&mut self, batch: RecordBatch, schema: SchemaRef) -> Result<()> {
+        self.schema = Some(schema);
         let (store, bytes) = (&self.store, batch.get_array_memory_size());
         self.size = self.size.plus(Size::of_host(&batch));
         store.bytes_to_host.add(bytes);
@@ -119,14 +125,47 @@ pub(super) fn put_between(
     cuts: &[usize],
     mut put: impl FnMut(usize, RecordBatch) -> Result<()>,
 ) -> Result<()> {
-    for (place, batches) in izip!(0.., batch.download_between(stream, cuts)?) {
+    let ranges = as_plain(stream, batch)?.download_between(stream, cuts)?;
+    for (place, batches) in izip!(0.., ranges) {
         batches.into_iter().try_for_each(|rows| put(place, rows))?;
     }
     Ok(())
 }
 
+/// `batch` with values in place of dictionaries, whose keys may be too narrow for so many rows.
+pub(super) fn as_plain(stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {
+    let plain = batch.columns().iter().map(|column| {
+        let data_type = plain_type(&column.data_type).clone();
+        flatten(stream, column).map(|flat| DeviceArray { data_type, ..flat })
+    });
+    DeviceBatch::unnamed(stream, plain.try_collect()?, batch.num_rows())
+}
+
+/// Shelved `pieces` on the device again, under the `schema` that they had there.
+pub(super) fn upload(
+    stream: &Stream,
+    pieces: &[RecordBatch],
+    schema: &SchemaRef,
+) -> Result<Vec<DeviceBatch>> {
+    let restore = |piece: DeviceBatch| {
+        let columns = izip!(piece.columns(), schema.fields()).map(|(column, field)| DeviceArray {
+            data_type: field.data_type().clone(),
+            ..column.clone()
+        });
+        let (device, schema) = (Arc::clone(stream.device()), Arc::clone(schema));
+        DeviceBatch::try_new(device, schema, columns.collect(), piece.num_rows())
+    };
+    DeviceBatch::upload_all(stream, pieces)?
+        .into_iter()
+        .map(restore)
+        .collect()
+}
+
 /// The rows of `shelves` on the device again, in batches of a good size.
 pub(super) fn bring_back(run: &Run, shelves: Vec<Shelf>) -> DeviceBatchStream {
+    let Some(schema) = shelves.iter().find_map(|shelf| shelf.schema.clone()) else {
+        return stream::empty().boxed();
+    };
     let enough = run.share.batch_bytes().min(MOST_UPLOAD_BYTES);
     let pieces = stream::iter(shelves).flat_map(Shelf::read).fuse();
     let groups = stream::try_unfold(pieces, move |mut pieces| async move {
@@ -139,10 +178,10 @@ pub(super) fn bring_back(run: &Run, shelves: Vec<Shelf>) -> DeviceBatchStream {
         }
         Ok((!group.is_empty()).then_some((group, pieces)))
     });
-    let uploaded = run.each(groups.boxed(), |_, stream, group| {
-        let pieces = DeviceBatch::upload_all(stream, &group)?;
+    let uploaded = run.each(groups.boxed(), move |_, stream, group| {
+        let pieces = upload(stream, &group, &schema)?;
         match is_flat(&pieces[0]) {
-            true => Ok(vec![concat(stream, &group[0].schema(), &pieces)?]),
+            true => Ok(vec![concat(stream, &schema, &pieces)?]),
             false => Ok(pieces),
         }
     });

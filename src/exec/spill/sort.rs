@@ -12,7 +12,7 @@ use datafusion::common::{Result, internal_datafusion_err};
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::{Itertools, izip};
 
-use super::shelf::{HostBatches, Store, put_between};
+use super::shelf::{HostBatches, Store, as_plain, put_between, upload};
 use super::{Held, Size, State};
 use crate::array::DeviceBatch;
 use crate::compute::concat::{concat, detach};
@@ -137,22 +137,28 @@ impl Sorter {
         let at_a_time = BLOCKS_PER_RUN / 8;
         for start in (0..cuts.len() - 1).step_by(at_a_time) {
             let cuts = &cuts[start..cuts.len().min(start + at_a_time + 1)];
-            put_between(stream, &sorted, cuts, |_, block| shelf.put(block))?;
+            put_between(stream, &sorted, cuts, |_, block| {
+                shelf.put(block, sorted.schema())
+            })?;
         }
         let blocks = cuts.iter().tuple_windows();
         let firsts = blocks.clone().map(|(start, _)| sorted.slice(*start, 1));
         let firsts = concat(stream, &sorted.schema(), &firsts.collect_vec())?;
-        let count = firsts.num_rows();
-        let keys = DeviceBatch::unnamed(stream, self.state.keys[0](run, stream, firsts)?, count)?;
+        let keys = self.keys(run, stream, firsts)?;
         let sizes = blocks.map(|(start, end)| end - start).collect();
-        Ok((shelf.read(), keys.download_on(stream, count)?, sizes))
+        Ok((shelf.read(), keys.download_on(stream, cuts.len())?, sizes))
+    }
+
+    fn keys(&self, run: &Run, stream: &Stream, rows: DeviceBatch) -> Result<DeviceBatch> {
+        let (count, keys) = (rows.num_rows(), self.state.keys[0](run, stream, rows)?);
+        as_plain(stream, &DeviceBatch::unnamed(stream, keys, count)?)
     }
 
     fn sorted(&self, run: &Run, stream: &Stream, parts: Vec<DeviceBatch>) -> Result<DeviceBatch> {
         let all = stream.scope(move || concat(stream, &run.schema, &parts))?;
         stream.scope(move || {
-            let keys = self.state.keys[0](run, stream, all.clone())?;
-            let keys = SortKeys::try_new(stream, &keys, &self.options)?;
+            let keys = self.keys(run, stream, all.clone())?;
+            let keys = SortKeys::try_new(stream, keys.columns(), &self.options)?;
             keys.sorted(run.batch_rows() / 64)?.take(stream, &all)
         })
     }
@@ -166,9 +172,10 @@ impl Sorter {
         keys: &RecordBatch,
     ) -> Result<usize> {
         let cutoff = DeviceBatch::upload_on(stream, keys)?;
-        let keys = self.state.keys[0](run, stream, rows.clone())?;
+        let keys = self.keys(run, stream, rows.clone())?;
         let reversed = self.options.iter().map(|options| !*options).collect_vec();
-        let after = SortKeys::try_new(stream, &keys, &reversed)?.before(cutoff.columns())?;
+        let after =
+            SortKeys::try_new(stream, keys.columns(), &reversed)?.before(cutoff.columns())?;
         Ok(after.len())
     }
 }
@@ -183,7 +190,7 @@ impl Merge {
         let cutoff = (self.blocks.last()).map(|next| self.firsts.slice(next.number, 1));
         sorter.store.turns.add(1);
         let turn = move |run: &Run, stream: &Stream| {
-            let mut parts = stream.scope(|| DeviceBatch::upload_all(stream, &pieces))?;
+            let mut parts = stream.scope(|| upload(stream, &pieces, &run.schema))?;
             parts.extend(early);
             let sorted = sorter.sorted(run, stream, parts)?;
             let after = cutoff.map(|keys| sorter.count_after(run, stream, &sorted, &keys));

@@ -130,7 +130,7 @@ where
                 partition(stream, &batch, &by, count)
             })?;
             put_between(stream, &batch, &offsets[kept..], |part, rows| {
-                filled.lock()[part].put(rows)
+                filled.lock()[part].put(rows, batch.schema())
             })?;
             Ok(batch.slice(0, offsets[kept]))
         });

@@ -85,23 +85,23 @@ async fn a_small_table_goes_where_its_query_does() {
 
 #[tokio::test]
 #[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
-async fn state_that_may_not_fit_stays_on_the_host() {
+async fn state_of_any_size_goes_to_a_device_that_has_some_memory() {
     let ctx = session().await;
-    for (sql, node) in [
-        ("select a, sum(b) from huge group by a", "AggregateExec"),
-        ("select * from huge l join huge r using (a)", "HashJoinExec"),
-        ("select * from huge order by a", "SortExec"),
-    ] {
-        let plan = plan(&ctx, sql).await;
-        assert!(!plan.contains(&format!("Gpu{node}")), "{plan}");
-        assert_mentions(&plan, &[&format!("{node}: its state may not fit")]);
-    }
-    for (sql, node) in [
-        ("select sum(b) from huge", "GpuAggregateExec"),
-        ("select * from tiny join huge using (a)", "GpuHashJoinExec"),
-        ("select * from huge order by a limit 9", "GpuSortExec"),
-    ] {
+    let cases = [
+        ("select a, sum(b) from huge group by a", "GpuAggregateExec"),
+        (
+            "select * from huge l join huge r using (a)",
+            "GpuHashJoinExec",
+        ),
+        ("select * from huge order by a", "GpuSortExec"),
+    ];
+    for (sql, node) in cases {
         assert_mentions(&plan(&ctx, sql).await, &[node]);
+    }
+    // No query runs with it, so the other tests' limit stays as it is.
+    run(&ctx, "set gpu.memory_limit = '100M'").await;
+    for (sql, _) in cases {
+        assert_mentions(&plan(&ctx, sql).await, &["too little of the GPU's memory"]);
     }
 }
 

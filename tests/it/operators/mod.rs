@@ -7,7 +7,7 @@ mod columns;
 mod expressions;
 mod joins;
 mod plans;
-mod random_queries;
+pub mod random_queries;
 mod sorts;
 mod tables;
 
@@ -23,15 +23,15 @@ use tables::Tables;
 const TINY_BATCHES: &str = "set datafusion.execution.batch_size = 2";
 
 /// A session on the device and a stock one, with the same tables.
-struct Both {
-    ours: SessionContext,
-    stock: SessionContext,
+pub struct Both {
+    pub ours: SessionContext,
+    pub stock: SessionContext,
     tables: Tables,
 }
 
 impl Both {
     /// Has the tables of [`Tables::register`], the larger of `rows` rows.
-    async fn new(seed: u64, rows: usize) -> Self {
+    pub async fn new(seed: u64, rows: usize) -> Self {
         let both = Self {
             ours: (SessionContext::new_with_config(Side::Device.config()).with_gpu()).unwrap(),
             stock: SessionContext::new_with_config(stock_config()),
@@ -47,17 +47,22 @@ impl Both {
         both
     }
 
-    async fn set(&self, statement: &str) {
+    /// Gives `ctx` the same tables.
+    pub async fn register(&self, ctx: &SessionContext) {
+        self.tables.register(ctx).await;
+    }
+
+    pub async fn set(&self, statement: &str) {
         run(&self.ours, statement).await;
         run(&self.stock, statement).await;
     }
 
-    async fn same_rows(&self, sql: &str) -> Ran {
+    pub async fn same_rows(&self, sql: &str) -> Ran {
         assert_same_rows(&self.ours, &self.stock, sql).await
     }
 
     /// Checks that `sql` gives stock's rows, and that the device did all the work.
-    async fn on_device(&self, sql: &str) -> Ran {
+    pub async fn on_device(&self, sql: &str) -> Ran {
         let ran = self.same_rows(sql).await;
         assert_on_device(&ran, sql);
         ran
@@ -99,7 +104,7 @@ pub fn host_operators(plan: &dyn ExecutionPlan) -> Vec<&str> {
 }
 
 /// The sum of a metric over all of `plan`.
-fn total(plan: &dyn ExecutionPlan, metric: &str) -> usize {
+pub fn total(plan: &dyn ExecutionPlan, metric: &str) -> usize {
     let own = plan.metrics().and_then(|all| all.sum_by_name(metric));
     let below = plan.children().into_iter();
     let below: usize = below.map(|child| total(child.as_ref(), metric)).sum();

@@ -209,19 +209,30 @@ impl Generator {
     }
 }
 
-#[tokio::test]
-#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
-async fn random_queries_equal_stock() {
-    const QUERIES: usize = 8;
+/// Queries without end, over the tables of [`Both`].
+pub fn queries(rng: StdRng) -> impl Iterator<Item = String> {
+    let tables = Vec::new();
+    let mut generator = Generator { rng, tables };
+    std::iter::repeat_with(move || generator.query())
+}
+
+pub fn seeds() -> Range<u64> {
     let seeds = std::env::var("RANDOM_QUERIES").unwrap_or("0..3".into());
     let (first, end): (u64, u64) = seeds
         .split("..")
         .map(|seed| seed.parse().unwrap())
         .collect_tuple()
         .unwrap();
+    first..end
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn random_queries_equal_stock() {
+    const QUERIES: usize = 8;
     let (mut compared, mut on_device) = (0, 0);
-    for seed in first..end {
-        let (mut rng, tables) = (seeded(seed), Vec::new());
+    for seed in seeds() {
+        let mut rng = seeded(seed);
         let both = Both::new(seed, rng.random_range(3..500)).await;
         for option in [
             format!("execution.target_partitions = {}", rng.random_range(1..5)),
@@ -239,9 +250,7 @@ async fn random_queries_equal_stock() {
         if seed % 4 == 3 {
             run(&both.ours, TINY_BATCHES).await;
         }
-        let mut generator = Generator { rng, tables };
-        for _ in 0..QUERIES {
-            let sql = generator.query();
+        for sql in queries(rng).take(QUERIES) {
             if try_run(&both.stock, &sql).await.is_err() {
                 continue;
             }
@@ -254,5 +263,5 @@ async fn random_queries_equal_stock() {
         }
     }
     println!("{compared} queries were compared, and {on_device} ran wholly on the device");
-    assert!(on_device > (end - first) as usize * QUERIES / 2);
+    assert!(on_device > seeds().count() * QUERIES / 2);
 }

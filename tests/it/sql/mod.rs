@@ -35,7 +35,7 @@ pub mod shell;
 pub mod store;
 pub mod support;
 mod tables;
-mod tpch;
+pub mod tpch;
 #[cfg(target_os = "linux")]
 mod verify;
 #[cfg(feature = "vortex")]

@@ -4,7 +4,7 @@
 pub mod data;
 #[path = "../../../examples/tpch/queries.rs"]
 #[expect(dead_code, reason = "only the example reports times")]
-mod queries;
+pub mod queries;
 
 use std::path::Path;
 
