@@ -8,12 +8,14 @@
 
 mod answers;
 mod data;
+mod memory;
 mod queries;
 mod report;
 mod timing;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 use datafusion::common::{exec_datafusion_err, exec_err};
@@ -25,7 +27,7 @@ use self::report::Report;
 use self::timing::time_all;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: memory::Allocator = memory::Allocator;
 
 /// Times the 22 TPC-H queries beside stock DataFusion, and fails unless their results agree.
 #[derive(Parser)]
@@ -61,6 +63,17 @@ struct Args {
     /// Print each query's plan, with its metrics
     #[arg(long)]
     analyze: bool,
+    /// Instead, run each query without a limit and with this gpu.memory_limit, and check the
+    /// driver's count
+    #[arg(long, value_name = "SIZE")]
+    within: Option<String>,
+    /// Instead, have so many clients run random queries and cancel a third, and check that all memory
+    /// is given back
+    #[arg(long, conflicts_with = "within")]
+    clients: Option<usize>,
+    /// How long the clients run
+    #[arg(long, default_value_t = 120, requires = "clients")]
+    seconds: u64,
 }
 
 /// One way of running all the queries.
@@ -102,6 +115,16 @@ async fn run(args: Args) -> Result<()> {
         has_answers: line_items.rows == [[answers::LINE_ITEMS.into()]],
         passes: Vec::new(),
     };
+    let session = |pass| args.session(pass, folder);
+    if let Some(limit) = &args.within {
+        let sessions = [session(Pass::Files).await?, session(Pass::Resident).await?];
+        return memory::within(sessions, limit, &report.numbers).await;
+    }
+    if let Some(clients) = args.clients {
+        let sessions = [stock, session(Pass::Resident).await?];
+        let time = Duration::from_secs(args.seconds);
+        return memory::stress(sessions, clients, time, &report.numbers).await;
+    }
     for pass in [Pass::Off, Pass::Files, Pass::Resident] {
         if !args.skip.contains(&pass) {
             let ctx = args.session(pass, folder).await?;

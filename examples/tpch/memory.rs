@@ -69,14 +69,20 @@ pub async fn within(
     numbers: &[usize],
 ) -> Result<()> {
     let expected = run_each(&free, numbers).await?;
-    ctx.state_ref().write().config_mut().options_mut().set("gpu.memory_limit", limit)?;
+    ctx.state_ref()
+        .write()
+        .config_mut()
+        .options_mut()
+        .set("gpu.memory_limit", limit)?;
     // The first query brings the limit into force.
     queries::run(&ctx, QUERIES[numbers[0] - 1]).await?;
     let device = Device::get(0).await?;
     device.clear_cache();
     device.take_memory_use();
 
-    println!("query   no limit ms   limit ms   driver's peak MB   turns   to host MB   overflow MB   restarts");
+    println!(
+        "query   no limit ms   limit ms   driver's peak MB   turns   to host MB   overflow MB   restarts"
+    );
     let (mut times, mut peak) = ([Duration::ZERO; 2], 0);
     for (number, expected) in numbers.iter().zip(expected) {
         let outcome = queries::run(&ctx, QUERIES[number - 1]).await?;
@@ -84,7 +90,13 @@ pub async fn within(
             return exec_err!("query {number} gives another result under the limit");
         }
         let memory = device.take_memory_use();
-        let total = |metric| outcome.plan.iter().map(|plan| total(plan, metric)).sum::<usize>();
+        let total = |metric| {
+            outcome
+                .plan
+                .iter()
+                .map(|plan| total(plan, metric))
+                .sum::<usize>()
+        };
         println!(
             "{number:>5} {:>13} {:>10} {:>18} {:>7} {:>12} {:>13} {:>10}",
             expected.time.as_millis(),
@@ -117,7 +129,10 @@ async fn run_each(ctx: &SessionContext, numbers: &[usize]) -> Result<Vec<Outcome
 
 fn total(plan: &Arc<dyn ExecutionPlan>, metric: &str) -> usize {
     let own = plan.metrics().and_then(|all| all.sum_by_name(metric));
-    let below = plan.children().into_iter().map(|child| total(child, metric));
+    let below = plan
+        .children()
+        .into_iter()
+        .map(|child| total(child, metric));
     own.map_or(0, |own| own.as_usize()) + below.sum::<usize>()
 }
 
@@ -130,7 +145,10 @@ pub async fn stress(
     numbers: &[usize],
 ) -> Result<()> {
     IS_COUNTING.store(true, Relaxed);
-    let cases = numbers.iter().copied().zip(run_each(&oracle, numbers).await?);
+    let cases = numbers
+        .iter()
+        .copied()
+        .zip(run_each(&oracle, numbers).await?);
     let cases: Arc<Vec<_>> = Arc::new(cases.collect());
     // Kernels and footers are kept for good.
     run_each(&ctx, numbers).await?;

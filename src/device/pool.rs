@@ -1,5 +1,6 @@
 //! The limit on device memory, and what an allocation does when it is reached.
 
+use std::mem::replace;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -138,13 +139,15 @@ impl Pool {
                 (size, size / 9 > state.heap.size / 8)
             }
         };
-        if is_new {
-            state.heap = Arc::new(Heap::try_new(self.context, &self.card, self.frees, size)?);
-        }
-        state.limit = size
-            .min(state.heap.size)
-            .min(within_reach - within_reach / HEADROOM);
-        Ok(())
+        let renew = || Heap::try_new(self.context, &self.card, self.frees, size).map(Arc::new);
+        let old = (is_new.then(renew).transpose()?).map(|new| replace(&mut state.heap, new));
+        state.limit = (size.min(state.heap.size)).min(within_reach - within_reach / HEADROOM);
+        drop(state);
+        // The old heap lasts as long as its buffers, and would come on top of the limit.
+        old.map_or(Ok(()), |old| {
+            self.resident.give_way(usize::MAX);
+            old.trim(0)
+        })
     }
 
     /// `size` bytes of device memory, usable by work enqueued on `queue` from now on. With
@@ -235,7 +238,7 @@ impl Pool {
         let (now, heap) = (state.held, Arc::clone(&state.heap));
         let (heap, peak) = (
             current.is_ok().then_some(heap),
-            std::mem::replace(&mut state.peak, now),
+            replace(&mut state.peak, now),
         );
         MemoryUse {
             now,
@@ -258,7 +261,7 @@ impl Pool {
     pub(super) fn trim_to_recent_use(&self) -> Result<()> {
         let mut state = self.state.lock();
         let held = state.held;
-        let recent = std::mem::replace(&mut state.recent_peak, held);
+        let recent = replace(&mut state.recent_peak, held);
         drop(state);
         self.trim(2 * recent)
     }

@@ -264,7 +264,10 @@ impl Cache {
         };
         let (wanted, count) = (batch.project(&places)?, rows.len());
         let may_code = count >= CODED_BATCHES * self.partition.batch_size;
-        let job = move |stream: &Stream| compact(stream, wanted.columns(), count, may_code);
+        let job = move |stream: &Stream| {
+            stream.give_way();
+            compact(stream, wanted.columns(), count, may_code)
+        };
         let compacted = match self.share.device().run(job).await {
             Err(error) if is_too_large(&error) => Vec::new(),
             compacted => compacted?,

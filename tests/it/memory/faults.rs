@@ -7,9 +7,9 @@ use datafusion::prelude::SessionContext;
 use itertools::Itertools;
 use libloading::Library;
 
-use super::{assert_all_freed, both, set_limit};
+use super::{assert_all_freed, set_limit};
 use crate::gpu;
-use crate::operators::total;
+use crate::operators::{Both, total};
 use crate::sql::support::*;
 
 mod alone {
@@ -75,7 +75,7 @@ async fn tables(rows: i64) -> (SessionContext, Folder) {
     ctx.register_batch("r", table).unwrap();
     for option in [
         "gpu.verify = false",
-        "gpu.cache_size = 0",
+        "gpu.cache_size = 'auto'",
         "datafusion.execution.target_partitions = 1",
     ] {
         run(&ctx, &format!("set {option}")).await;
@@ -104,6 +104,7 @@ async fn fail_calls(
     let (mut failed, mut survived) = (0, 0);
     for call in (1..).step_by(step) {
         // So that pinning is among the calls, and all that is left is a leak.
+        device.clear_cache();
         device.release_idle_memory().unwrap();
         emulator.fail_after(call, fault);
         let outcome = try_query().await;
@@ -127,6 +128,7 @@ async fn fail_calls(
     println!("{failed} runs failed, and {survived} gave the right rows");
     assert!(failed + survived > 10);
     let blocks = || {
+        device.clear_cache();
         device.release_idle_memory().unwrap();
         emulator.blocks()
     };
@@ -144,7 +146,7 @@ async fn each_call_of_a_query_may_lack_memory() {
     // `auto` would not plan so small a query for the device, but may run it.
     let auto = Side::Device.session();
     run(&auto, "set gpu.mode = auto").await;
-    run(&auto, "set gpu.cache_size = 0").await;
+    run(&auto, "set gpu.cache_size = 'auto'").await;
     run(&auto, "set gpu.verify = false").await;
     assert_eq!(fail_calls([&ctx, &auto], 5, 1, Fault::OutOfMemory).await, 0);
 }
@@ -159,7 +161,7 @@ async fn calls_of_a_query_that_spills_may_fail() {
 }
 
 async fn after_a_lost_context_auto_goes_on_on_the_host() {
-    let (both, emulator) = (both(20, 100).await, Emulator::open());
+    let (both, emulator) = (Both::new(20, 100).await, Emulator::open());
     let sqls = [
         "select s, sum(n) from t group by s",
         "select n + 1 from t where k > 0",
@@ -189,10 +191,11 @@ async fn after_a_lost_context_auto_goes_on_on_the_host() {
 }
 
 async fn a_card_that_another_program_fills_fails_no_query() {
-    let (both, emulator) = (both(21, 600).await, Emulator::open());
+    let (both, emulator) = (Both::new(21, 600).await, Emulator::open());
     let sql = "select l.phrase, count(*) from t l join t r using (id) group by 1 order by 1";
     let device = gpu::device();
     for free in [32 << 10, 0] {
+        device.clear_cache();
         device.release_idle_memory().unwrap();
         emulator.leave_free(free);
         both.same_rows(sql).await;

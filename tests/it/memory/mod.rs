@@ -71,10 +71,11 @@ async fn eventually<T: std::fmt::Debug>(state: impl Fn() -> T, is_done: impl Fn(
     }
 }
 
-/// Checks that the queries of `ctx`, which keeps no cache, leave no buffer, reservation or file.
+/// Checks that the queries of `ctx` leave no reservation or file, and no buffer but the cache's.
 async fn assert_all_freed(device: &Device, ctx: &SessionContext) {
     let runtime = ctx.runtime_env();
     let held = || {
+        device.clear_cache();
         let memory = device.take_memory_use();
         let on_disk = runtime.disk_manager.used_disk_space() as usize;
         [
@@ -85,11 +86,4 @@ async fn assert_all_freed(device: &Device, ctx: &SessionContext) {
         ]
     };
     eventually(held, |held| *held == [0; 4]).await;
-}
-
-/// A session's tables as in [`crate::operators::Both`], with nothing kept between queries.
-async fn both(seed: u64, rows: usize) -> crate::operators::Both {
-    let both = crate::operators::Both::new(seed, rows).await;
-    run(&both.ours, "set gpu.cache_size = 0").await;
-    both
 }

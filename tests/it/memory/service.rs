@@ -9,8 +9,9 @@ use futures::StreamExt;
 use itertools::Itertools;
 use rand::prelude::*;
 
-use super::{assert_all_freed, both, eventually, set_limit};
+use super::{assert_all_freed, eventually, set_limit};
 use crate::gpu;
+use crate::operators::Both;
 use crate::random::seeded;
 use crate::sql::support::*;
 
@@ -42,7 +43,6 @@ async fn a_thousand_sessions_leak_nothing() {
     let mut resident = Vec::new();
     for number in 0..1000 {
         let ctx = Side::Device.table(&folder).await;
-        run(&ctx, "set gpu.cache_size = 0").await;
         let sum = answer(&ctx, &format!("select sum(a + {number}) from t")).await;
         assert_eq!(sum, (45 + 10 * number).to_string());
         let runtime = Arc::downgrade(&ctx.runtime_env());
@@ -59,7 +59,7 @@ async fn a_thousand_sessions_leak_nothing() {
 
 async fn concurrent_and_cancelled_queries_are_right_and_leave_nothing() {
     const LIMIT: usize = 1 << 20;
-    let both = both(10, 600).await;
+    let both = Both::new(10, 600).await;
     set_limit(&both.ours, LIMIT).await;
     let mut cases = Vec::new();
     for sql in [
@@ -97,7 +97,7 @@ async fn concurrent_and_cancelled_queries_are_right_and_leave_nothing() {
 
 async fn paused_queries_hold_up_no_other() {
     const LIMIT: usize = 128 << 10;
-    let both = both(11, 600).await;
+    let both = Both::new(11, 600).await;
     set_limit(&both.ours, LIMIT).await;
     both.set("set datafusion.execution.batch_size = 16").await;
     let mut paused = Vec::new();

@@ -14,7 +14,7 @@ use datafusion::prelude::SessionContext;
 use datafusion_cuda::{GpuOptions, WithGpu};
 use rand::Rng;
 
-use super::{assert_all_freed, both, set_limit};
+use super::{assert_all_freed, set_limit};
 use crate::gpu;
 use crate::operators::{Both, random_queries, total};
 use crate::random::seeded;
@@ -40,7 +40,7 @@ const TINY_LIMIT: usize = 64 << 10;
 const GRANULE: usize = 32 << 20;
 
 async fn limited(seed: u64, rows: usize) -> Both {
-    let both = both(seed, rows).await;
+    let both = Both::new(seed, rows).await;
     set_limit(&both.ours, TINY_LIMIT).await;
     both
 }
@@ -62,6 +62,7 @@ async fn tpch_gives_the_same_answers_within_a_tiny_limit() {
         data::register(ctx, Path::new(&path)).await.unwrap();
     }
     run(&ours, "set gpu.verify = false").await;
+    run(&ours, "set gpu.cache_size = 'auto'").await;
     set_limit(&ours, LIMIT).await;
     let mut spilled = Vec::new();
     for (number, sql) in (1..).zip(queries::QUERIES) {
@@ -200,7 +201,7 @@ async fn host_memory_is_counted_and_spills_to_disk() {
         StringArray::from_iter_values((0..rows).map(|row| format!("{:>40}", row * 7 % rows)));
     let table = batch([("id", integers(0..rows)), ("text", Arc::new(text))]);
     let folder = Folder::of(&table, paged(250, 250));
-    let both = both(4, 10).await;
+    let both = Both::new(4, 10).await;
     set_limit(&both.ours, LIMIT).await;
     let ours = short_of_host_memory(&both, 256 << 10, DiskManagerMode::OsTmpDirectory).await;
     for ctx in [&ours, &both.stock] {
@@ -244,7 +245,7 @@ async fn random_queries_under_a_tiny_limit_equal_stock() {
     let mut spilled = 0;
     for seed in random_queries::seeds() {
         let mut rng = seeded(seed);
-        let both = both(seed, rng.random_range(200..500)).await;
+        let both = Both::new(seed, rng.random_range(200..500)).await;
         let limit = rng.random_range(TINY_LIMIT / 8..TINY_LIMIT / 2);
         set_limit(&both.ours, limit).await;
         gpu::device().take_memory_use();
@@ -262,7 +263,7 @@ async fn random_queries_under_a_tiny_limit_equal_stock() {
 }
 
 async fn a_limit_binds_other_sessions_until_its_own_drops_it() {
-    let (first, second) = (both(6, 20).await, both(6, 20).await);
+    let (first, second) = (Both::new(6, 20).await, Both::new(6, 20).await);
     let limit_of = async |both: &Both| {
         both.on_device("select sum(n) from t").await;
         gpu::device().memory_limit()
