@@ -18,7 +18,8 @@ static IS_EMULATED: LazyLock<bool> = LazyLock::new(|| {
     if has_gpu && std::env::var_os(ALWAYS_EMULATE).is_none() {
         return false;
     }
-    let built = Command::new(EMULATOR)
+    // From the working folder, since the binary may have been built on another machine.
+    let built = Command::new("tests/emulator/run")
         .args(["printenv", "LD_LIBRARY_PATH"])
         .output()
         .unwrap();
