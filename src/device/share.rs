@@ -18,12 +18,16 @@ use crate::options::GpuOptions;
 
 /// Beyond so many queries, most are small or paused, and batches shrink no further.
 const MOST_SHARES: usize = 64;
-/// A share has room for so many batches of the greatest size.
-const BATCHES: usize = 64;
+/// A lane is the batches on their way from one partition: at most about so many full ones.
+const BATCHES_IN_A_LANE: usize = 8;
+/// A query has a lane for each so many bytes of its share.
+const LANE_BYTES: usize = 1 << 30;
+/// The card needs so many lanes to be busy, of all queries together.
+const LEAST_LANES: usize = 3;
+/// Past so many, a larger share also makes larger batches.
+const ENOUGH_LANES: usize = 8;
 /// Below this, pages and dictionaries do not shrink with the batch.
 const LEAST_BATCH_BYTES: usize = 1 << 20;
-/// The share with which a query keeps the card busy at full width.
-const FULL_SHARE: usize = 24 << 30;
 
 #[derive(Default)]
 pub(super) struct Shares {
@@ -66,21 +70,28 @@ impl Share {
 
     /// An equal part of the limit for each query that runs now.
     pub(crate) fn bytes(&self) -> usize {
-        let queries = self.device.shares.queries.lock().len();
-        self.device.memory_limit() / queries.clamp(1, MOST_SHARES)
+        self.device.memory_limit() / self.queries()
+    }
+
+    /// How many partitions to read at once.
+    pub(crate) fn lanes(&self) -> usize {
+        (self.bytes() / LANE_BYTES).max(LEAST_LANES.div_ceil(self.queries()))
     }
 
     /// About the most that a batch should take.
     pub(crate) fn batch_bytes(&self) -> usize {
         let least = LEAST_BATCH_BYTES.min(self.device.memory_limit() / 16);
-        (self.bytes() / BATCHES).max(least).max(1)
+        let batches = BATCHES_IN_A_LANE * self.lanes().min(ENOUGH_LANES);
+        (self.bytes() / batches).max(least).max(1)
     }
 
-    /// How many things to have in hand at once: `most` with a large share, and down to `least`.
-    pub(crate) fn at_once(&self, least: usize, most: usize) -> usize {
-        (self.bytes() / (FULL_SHARE / most.max(1)))
-            .min(most)
-            .max(least)
+    fn queries(&self) -> usize {
+        self.device
+            .shares
+            .queries
+            .lock()
+            .len()
+            .clamp(1, MOST_SHARES)
     }
 
     /// [`Device::run`], with whatever overflows counted in the query's memory pool.
@@ -125,11 +136,9 @@ pub(crate) struct Grant {
 }
 
 impl Grant {
-    /// The most that it could be now. It leaves some for the next operator, and is never too
-    /// little to work with.
+    /// The most that it could be now.
     pub(crate) fn most(&self) -> usize {
-        let assured = self.assured();
-        self.most_beside(*self.share.device.shares.granted.lock(), assured)
+        self.most_beside(*self.share.device.shares.granted.lock())
     }
 
     /// Whether it is now at least `bytes`. If not, it is as it was.
@@ -137,9 +146,8 @@ impl Grant {
         if bytes <= self.bytes {
             return true;
         }
-        let assured = self.assured();
         let mut granted = self.share.device.shares.granted.lock();
-        let fits = bytes <= self.most_beside(*granted, assured);
+        let fits = bytes <= self.most_beside(*granted);
         if fits {
             *granted = *granted - self.bytes + bytes;
             self.bytes = bytes;
@@ -154,13 +162,12 @@ impl Grant {
         self.bytes = bytes;
     }
 
-    fn assured(&self) -> usize {
-        self.share.bytes() / 16
-    }
-
-    fn most_beside(&self, granted: usize, assured: usize) -> usize {
+    /// It leaves some for the next operator and more for other queries, and is never too little to
+    /// work with.
+    fn most_beside(&self, granted: usize) -> usize {
         let left = (self.share.device.memory_limit() / 2).saturating_sub(granted - self.bytes);
-        (left - left / 8).max(assured).max(1)
+        let own = (left - left / 8) / self.share.queries().min(4);
+        own.max(self.share.bytes() / 16).max(1)
     }
 }
 

@@ -27,8 +27,6 @@ const ROUND_FILES: usize = 128;
 /// A round holds each of its large files open, so a scan's rounds share this many.
 const OPEN_FILES: usize = 256;
 const ROUNDS_IN_FLIGHT: usize = 6;
-/// With more in flight in all partitions, rounds are smaller than other batches.
-const ROUNDS_IN_A_SHARE: usize = 32;
 /// How often rows that do not fit are halved before the host takes them.
 const MOST_HALVINGS: u32 = 4;
 /// With less, no cut would fit.
@@ -44,15 +42,19 @@ pub type Decoded<T, F> = BoxStream<'static, Result<(T, Selection<F>, DeviceBatch
 #[derive(Clone)]
 pub struct DeviceDecoder {
     device: Arc<Device>,
-    /// Held so that the query counts as running.
-    _share: Option<Arc<Share>>,
+    reader: Option<Arc<Reader>>,
     metrics: ScanMetrics,
     in_flight: usize,
-    /// In flight in all partitions together.
-    rounds: usize,
     most_files: usize,
-    /// The device memory that a round may take. A larger row group is cut up.
+    /// The device memory that a round may take outside a query.
     most_bytes: usize,
+}
+
+/// One of the partitions of a query's scan that are being read.
+struct Reader {
+    share: Arc<Share>,
+    /// Held by each of them, and by the scan.
+    all: Arc<()>,
 }
 
 /// What became of a round.
@@ -71,8 +73,7 @@ impl DeviceDecoder {
         let most_bytes = device.memory_limit() / (2 * rounds).max(64);
         Self {
             device,
-            _share: None,
-            rounds,
+            reader: None,
             metrics,
             in_flight,
             most_files: OPEN_FILES.div_ceil(rounds),
@@ -80,14 +81,20 @@ impl DeviceDecoder {
         }
     }
 
-    /// Keeps the rounds within a query's `share`.
-    pub(crate) fn within(self, share: Arc<Share>) -> Self {
-        let for_all = share.batch_bytes().saturating_mul(ROUNDS_IN_A_SHARE);
-        Self {
-            most_bytes: (for_all / self.rounds.max(ROUNDS_IN_A_SHARE)).max(1),
-            _share: Some(share),
-            ..self
-        }
+    /// Keeps the rounds within a query's `share`, with those of the others that hold `readers`.
+    pub(crate) fn within(self, share: Arc<Share>, readers: &Arc<()>) -> Self {
+        let all = Arc::clone(readers);
+        let reader = Some(Arc::new(Reader { share, all }));
+        Self { reader, ..self }
+    }
+
+    /// The device memory that a round may take now. A larger row group is cut up.
+    fn most_bytes(&self) -> usize {
+        let Some(Reader { share, all }) = self.reader.as_deref() else {
+            return self.most_bytes.max(1);
+        };
+        let rounds = (Arc::strong_count(all) - 1) * self.in_flight;
+        (share.bytes() / (2 * rounds)).clamp(1, share.batch_bytes())
     }
 
     /// Sets the device memory that a round may take.
@@ -115,7 +122,7 @@ impl DeviceDecoder {
         &self,
         files: BoxStream<'static, Result<(T, Selection<F>)>>,
     ) -> BoxStream<'static, Result<Tagged<T, F>>> {
-        let mut gathering = Gathering::new(self.most_bytes / 4, self.most_files);
+        let mut gathering = Gathering::new(self.most_bytes() / 4, self.most_files);
         let ends = files.map_ok(Some).chain(stream::iter([Ok(None)]));
         let rounds = ends.map_ok(move |file| match file {
             Some((tag, selection)) => gathering.add(&tag, &selection),
@@ -157,7 +164,7 @@ impl DeviceDecoder {
                 && let [group] = &piece.selection.row_groups[..]
                 && let parts @ 2.. = F::size(&piece.selection, group)
                     .decoded
-                    .div_ceil(self.most_bytes)
+                    .div_ceil(self.most_bytes())
             {
                 return Ok(Outcome::Cut(cut(tag, piece, parts)));
             }
@@ -178,7 +185,7 @@ impl DeviceDecoder {
         let decoded = F::fetch(stream, pieces).and_then(|fetched| {
             drop(turn);
             self.metrics.bytes_to_device.add(fetched.bytes());
-            let batches = fetched.decode(stream, self.most_bytes.saturating_mul(2))?;
+            let batches = fetched.decode(stream, self.most_bytes().saturating_mul(2))?;
             self.metrics.pages_decoded_on_device.add(fetched.pages());
             Ok(batches)
         });

@@ -81,6 +81,8 @@ pub struct Scan {
     schema: SchemaRef,
     queues: FileQueues,
     planned: Instant,
+    /// Held by each partition that is being decoded on the device.
+    readers: Arc<()>,
     footer_loads: Arc<FooterLoads>,
     requests: Requests,
 }
@@ -97,6 +99,7 @@ impl Scan {
             config: config.clone(),
             queues: FileQueues::default(),
             planned: Instant::now(),
+            readers: Arc::default(),
             footer_loads: Arc::default(),
             requests: Requests::default(),
         })

@@ -109,7 +109,7 @@ impl PartitionScan {
         let files = self.selections(Decoder::Device);
         let partitions = self.scan.config.file_groups.len();
         let decoder = DeviceDecoder::new(Arc::clone(&device), partitions, self.metrics.clone());
-        let decoder = decoder.within(Arc::clone(&share));
+        let decoder = decoder.within(Arc::clone(&share), &self.scan.readers);
         let found = match Cache::of(self, &share) {
             Some(cache) => cache.read(files, decoder),
             None => (decoder.decode(files))

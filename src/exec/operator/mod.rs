@@ -164,19 +164,10 @@ impl OperatorExec {
         }
     }
 
-    /// Whether DataFusion's plan can give a partition's rows in its place.
-    fn has_stand_in(&self) -> bool {
-        self.properties.partitioning.partition_count() == 1
-            || Arc::ptr_eq(&self.properties, self.original.properties())
-    }
-
-    /// A fresh plan that uses no device memory, for an operator that [has one](Self::has_stand_in).
+    /// A fresh plan for the same rows, in one partition, that uses no device memory.
     fn on_host(&self, reason: &str) -> Result<Arc<dyn ExecutionPlan>> {
         let plan = reset_plan_states(Arc::clone(&self.original))?;
         let plan = GpuScanExec::all_on_host(plan, reason)?;
-        if self.properties.partitioning.partition_count() > 1 {
-            return Ok(plan);
-        }
         Ok(match plan.output_ordering().cloned() {
             Some(order) => Arc::new(SortPreservingMergeExec::new(order, plan)),
             None => Arc::new(CoalescePartitionsExec::new(plan)),
@@ -266,7 +257,9 @@ impl ExecutionPlan for OperatorExec {
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
         let mode = GpuOptions::of(context.session_config().options()).mode;
-        let may_leave = mode == GpuMode::Auto && self.has_stand_in();
+        // Partitions take files from one another, so one of several cannot be run again alone.
+        let may_leave =
+            mode == GpuMode::Auto && self.properties.partitioning.partition_count() == 1;
         // The card may have been lost since planning.
         if may_leave && let Some(missing) = Device::known_missing(self.ordinal) {
             return self.on_host(&missing)?.execute(partition, context);

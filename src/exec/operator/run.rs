@@ -23,8 +23,6 @@ use crate::exec::{DeviceBatchStream, GpuScanExec, execute_on_device};
 
 /// A job waits for its counts, so several are needed to keep the card busy.
 const JOBS_IN_FLIGHT: usize = 6;
-/// How many of an input's partitions are read at once, with a small share and with a large one.
-const PARTITIONS_AT_ONCE: (usize, usize) = (3, 24);
 /// A batch is not cut below so many rows, however small the limit.
 const LEAST_BATCH_ROWS: usize = 256;
 /// A guess at a string's view and bytes, and at the scratch for a row.
@@ -99,14 +97,11 @@ impl Run {
         let partitions: Vec<_> = (0..count)
             .map(|index| self.partition(input, index))
             .try_collect()?;
-        let at_once = self
-            .share
-            .at_once(PARTITIONS_AT_ONCE.0, PARTITIONS_AT_ONCE.1);
         if file_bytes(plan) <= self.share.bytes() / 4 {
             return Ok(stream::select_all(partitions.into_iter().map(in_background)).boxed());
         }
         let started = stream::iter(partitions).map(in_background);
-        Ok(started.flatten_unordered(at_once).boxed())
+        Ok(started.flatten_unordered(self.share.lanes()).boxed())
     }
 
     fn partition(&self, input: usize, index: usize) -> Result<DeviceBatchStream> {
@@ -162,7 +157,7 @@ impl Run {
             stream::iter(starts.map(move |at| Ok(batch.slice(at, each.min(rows - at)))))
         });
         // A filtered batch may hold on to all the pages that its strings were decoded in.
-        let most = self.share.at_once(MOST_COALESCED / 4, MOST_COALESCED);
+        let most = (self.share.lanes() + 1).min(MOST_COALESCED);
         let enough = self.batch_rows() / MOST_COALESCED;
         let groups = coalesce(pieces.try_flatten().boxed(), enough, most);
         self.each(groups, move |run, stream, group| {
@@ -188,9 +183,13 @@ impl Run {
             let job = item.map(&start);
             async { job?.await }
         });
-        let least = (JOBS_IN_FLIGHT * 2 / 3).div_ceil(self.partitions);
-        let at_once = self.share.at_once(least, JOBS_IN_FLIGHT);
-        jobs.buffered(at_once).boxed()
+        let lanes = self.share.lanes();
+        let at_once = if self.partitions == 1 {
+            lanes + 1
+        } else {
+            lanes.div_ceil(4)
+        };
+        jobs.buffered(at_once.min(JOBS_IN_FLIGHT)).boxed()
     }
 
     /// What `work` makes of `batches`, of which there must be some, as one.

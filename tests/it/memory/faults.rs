@@ -164,7 +164,7 @@ async fn after_a_lost_context_auto_goes_on_on_the_host() {
     let (both, emulator) = (Both::new(20, 100).await, Emulator::open());
     let sqls = [
         "select s, sum(n) from t group by s",
-        "select n + 1 from t where k > 0",
+        "select n + 1 from t where k > 0 order by 1",
     ];
     let mut planned = Vec::new();
     for sql in sqls {
