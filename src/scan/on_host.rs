@@ -15,8 +15,29 @@ use crate::device::join;
 use crate::format::selection::Selection;
 use crate::format::storage::REQUEST_BYTES;
 
-/// The reads that a partition has under way, counted in parts of up to [`REQUEST_BYTES`].
-const READS_AHEAD: usize = 4;
+/// How a partition reads ahead of its decoder.
+#[derive(Clone, Copy)]
+struct Pace {
+    /// Row groups are read together up to this size.
+    bytes: usize,
+    /// So many reads of that size are under way. A larger one takes more places.
+    places: usize,
+}
+
+impl Pace {
+    const ONE_GROUP: Self = Self {
+        bytes: 0,
+        places: 1,
+    };
+    const LOCAL: Self = Self {
+        bytes: 1 << 20,
+        places: 1,
+    };
+    const REMOTE: Self = Self {
+        bytes: REQUEST_BYTES,
+        places: 4,
+    };
+}
 
 type Read = BoxFuture<'static, Result<HostBatches>>;
 
@@ -29,33 +50,28 @@ impl PartitionScan {
     fn on_host_as<F: Prune>(self: Arc<Self>) -> HostBatches {
         let limit = self.scan.config.limit;
         let files = self.selections::<F>(Decoder::Host);
-        let is_local = self
-            .scan
-            .config
-            .object_store_url
-            .as_str()
-            .starts_with("file:");
-        let ahead = if is_local || limit.is_some() {
-            1
-        } else {
-            READS_AHEAD
+        let url = &self.scan.config.object_store_url;
+        let pace = match limit {
+            Some(_) => Pace::ONE_GROUP,
+            None if url.as_str().starts_with("file:") => Pace::LOCAL,
+            None => Pace::REMOTE,
         };
         let reads = files.map_ok(move |(file, selection)| {
-            stream::iter(self.reads(file, selection, ahead)).map(Result::<_>::Ok)
+            stream::iter(self.reads(file, selection, pace)).map(Result::<_>::Ok)
         });
         // Not `try_buffered`, which would report a later file's error ahead of the rows before it.
         let reads = reads.try_flatten().map(async |read| read?.await);
-        take_rows(reads.buffered(ahead).try_flatten().boxed(), limit)
+        take_rows(reads.buffered(pace.places).try_flatten().boxed(), limit)
     }
 
-    /// The reads of one file. Each is followed by empty ones for the places `ahead` that it takes.
+    /// The reads of one file. Each is followed by empty ones for the further places that it takes.
     ///
     /// Under a dynamic filter, goes a row group at a time and prunes again when it has changed.
     fn reads<F: Prune>(
         self: &Arc<Self>,
         file: Arc<OpenFile>,
         mut rest: Selection<F>,
-        ahead: usize,
+        pace: Pace,
     ) -> impl Iterator<Item = Read> + use<F> {
         let this = Arc::clone(self);
         let predicate = file.changing_predicate.clone();
@@ -66,13 +82,14 @@ impl PartitionScan {
             {
                 F::prune_again(&this, &mut rest, predicate);
             }
-            let is_alone = changing.is_some() || ahead == 1;
-            let (part, bytes) = split_off(&mut rest, if is_alone { 0 } else { REQUEST_BYTES })?;
-            let places = match is_alone {
-                true => ahead,
-                false => bytes.div_ceil(REQUEST_BYTES).clamp(1, ahead - 1),
+            let most_bytes = changing.as_ref().map_or(pace.bytes, |_| 0);
+            let (part, bytes) = split_off(&mut rest, most_bytes)?;
+            let is_ahead = changing.is_none() && pace.places > 1;
+            let places = match is_ahead {
+                true => bytes.div_ceil(pace.bytes).min(pace.places - 1),
+                false => pace.places,
             };
-            let read = this.read(Arc::clone(&file), part, !is_alone);
+            let read = this.read(Arc::clone(&file), part, is_ahead);
             let empty = |_| ready(Ok(stream::empty().boxed())).boxed();
             Some(std::iter::once(read).chain((1..places).map(empty)))
         });

@@ -20,6 +20,7 @@ use object_store::path::Path;
 use parking_lot::Mutex;
 use parquet::DecodeResult;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::arrow::parquet_to_arrow_schema;
 use parquet::errors::ParquetError;
 use parquet::file::FOOTER_SIZE;
 use parquet::file::metadata::{
@@ -216,7 +217,12 @@ impl MetadataReads {
             (range.end + FOOTER_SIZE as u64 == size).then_some(bytes)
         };
         if let Some(footer) = footer.filter(|_| !self.is_encrypted) {
-            self.offset_indexes = offset_index_starts(&parse_footer(footer)?);
+            let footer = parse_footer(footer)?;
+            let file = footer.file_metadata();
+            // Arrow panics on some damage to the schema that its writers embed.
+            let schema = || parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata());
+            catch_damage(|| Ok(schema()?))?;
+            self.offset_indexes = offset_index_starts(&footer);
         }
         check_offset_indexes(&self.offset_indexes, range, bytes)?;
         // The whole index is read again if only a part of it came with the footer.

@@ -203,6 +203,28 @@ async fn the_most_compressible_pages_are_read(side: Side) {
     }
 }
 
+#[tokio::test]
+async fn a_damaged_arrow_schema_is_named() {
+    let (folder, file) = (
+        Folder::new(),
+        encode(&batch([("a", integers([1]))]), defaults()),
+    );
+    let start = file.windows(5).position(|it| it == b"/////").unwrap();
+    let (ctx, mut panics_caught) = (Side::Host.session(), 0);
+    // Each change is still Base64.
+    for at in start..start + 140 {
+        let mut file = file.clone();
+        file[at] = b'A';
+        folder.put("bad.parquet", file);
+        if let Err(error) = create_table(&ctx, &folder.path("")).await {
+            assert_mentions(&error.to_string(), &["bad.parquet"]);
+            panics_caught += usize::from(error.to_string().contains("seems damaged"));
+        }
+        run(&ctx, "drop table if exists t").await;
+    }
+    assert!(panics_caught > 0);
+}
+
 async fn deep_structs_are_read(side: Side) {
     let nest = |inner: ArrayRef, _| {
         let field = Field::new("f", inner.data_type().clone(), true);
@@ -210,7 +232,7 @@ async fn deep_structs_are_read(side: Side) {
     };
     let rows = batch([
         ("a", integers([7])),
-        ("s", (0..90).fold(integers([7]), nest)),
+        ("s", (0..100).fold(integers([7]), nest)),
     ]);
     let write = || {
         let options = ArrowWriterOptions::new().with_skip_arrow_metadata(true);
