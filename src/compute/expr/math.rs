@@ -33,7 +33,7 @@ impl Writer<'_> {
         Ok(Some(match () {
             () if !data_type.is_numeric() => return Ok(None),
             () if is::<RoundFunc>(call) || is::<TruncFunc>(call) => {
-                return self.to_places(call, number);
+                return self.rounded(call, number);
             }
             () if call.args().len() != 1 => return Ok(None),
             () if is::<IsNanFunc>(call) => format!("{number} != {number}"),
@@ -55,7 +55,7 @@ impl Writer<'_> {
     }
 
     /// `round` or `trunc`, to a literal number of decimal places.
-    fn to_places(&mut self, call: &ScalarFunctionExpr, number: &Value) -> Result<Option<String>> {
+    fn rounded(&mut self, call: &ScalarFunctionExpr, number: &Value) -> Result<Option<String>> {
         let is_round = is::<RoundFunc>(call);
         let places = match call.args().get(1).map(literal) {
             None if !is_round && number.data_type.is_floating() => {
