@@ -33,9 +33,9 @@ use self::support::{Cases, print_case, try_median_ms};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const LATENCY: Duration = Duration::from_millis(30);
-/// A file of 100 KB.
+/// A file of 112 KB.
 const SMALL_ROWS: usize = 2150;
-/// A row group of 38 MB.
+/// A row group of 35 MB.
 const GROUP_ROWS: usize = 1_000_000;
 
 type Query = (&'static str, &'static str);

@@ -5,12 +5,16 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use itertools::izip;
 
 use crate::array::{DeviceArray, DeviceBatch};
 use crate::compute::concat::{Target, Text, copy_some};
+use crate::compute::values::Kind;
 use crate::device::{Share, Stream};
+
+/// Copying so many rows takes less time than a job of their own.
+const FEW_ROWS: usize = 1 << 16;
 
 #[derive(Clone)]
 pub(super) struct Chunks {
@@ -64,24 +68,32 @@ impl Chunks {
     }
 
     /// `chunks` as batches. Resident ones are joined up to `most_rows`, whatever files they are from,
-    /// since the launches for a batch take as long as the work on millions of its rows.
+    /// since the launches for a batch take as long as the work on millions of its rows. In a
+    /// partition that `has_many_files`, so are small ones that have been decoded together.
     pub(super) fn into_batches(
         chunks: BoxStream<'static, Result<Self>>,
         share: Arc<Share>,
         most_rows: usize,
+        has_many_files: bool,
     ) -> BoxStream<'static, Result<DeviceBatch>> {
         let joined = stream::unfold(Box::pin(chunks.peekable()), move |mut chunks| async move {
             let mut first = chunks.next().await?;
-            while let Ok(all) = &mut first
-                && all.is_resident
-                && let room = most_rows.saturating_sub(all.rows)
-                && let Some(Ok(next)) = (chunks.as_mut())
-                    .next_if(|next| {
-                        next.as_ref()
-                            .is_ok_and(|it| it.is_resident && it.rows <= room)
-                    })
-                    .await
-            {
+            let joins_small = has_many_files
+                && (first.as_ref())
+                    .is_ok_and(|it| it.rows <= FEW_ROWS && Kind::check_all(&it.schema).is_ok());
+            while let Ok(all) = &mut first {
+                let room = most_rows.saturating_sub(all.rows);
+                let next = match all.is_resident {
+                    true => chunks.as_mut().next_if(fits(room, true)).await,
+                    false if joins_small => {
+                        let next = chunks.as_mut().next_if(fits(room.min(FEW_ROWS), false));
+                        next.now_or_never().flatten()
+                    }
+                    false => None,
+                };
+                let Some(Ok(next)) = next else {
+                    break;
+                };
                 all.rows += next.rows;
                 izip!(&mut all.columns, next.columns).for_each(|(all, next)| all.extend(next));
             }
@@ -90,4 +102,8 @@ impl Chunks {
         let batches = joined.and_then(move |chunks| chunks.into_batch(Arc::clone(&share)));
         batches.boxed()
     }
+}
+
+fn fits(rows: usize, is_resident: bool) -> impl FnOnce(&Result<Chunks>) -> bool {
+    move |next| (next.as_ref()).is_ok_and(|it| it.is_resident == is_resident && it.rows <= rows)
 }

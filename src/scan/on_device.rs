@@ -22,6 +22,8 @@ use crate::options::GpuOptions;
 const HOST_BATCHES: usize = 2048;
 /// A guess at a row of them, with the scratch for working on it.
 const ROW_BYTES: usize = 64;
+/// An operator joins about so many small batches by itself.
+const MANY_FILES: usize = 16;
 
 impl PartitionScan {
     /// The partition's output, decoded on `device` and brought to the host.
@@ -61,6 +63,7 @@ impl PartitionScan {
         share: Arc<Share>,
     ) -> BoxStream<'static, Result<DeviceBatch>> {
         let (most_rows, target) = (self.resident_rows(&share), Arc::clone(&share));
+        let files = self.scan.config.file_groups[self.index].len();
         let found = self.found::<F>(Arc::clone(&share));
         let chunks = found.map_ok(move |(file, selection, chunks)| {
             if let Some(columns) = file.output.as_columns() {
@@ -71,7 +74,12 @@ impl PartitionScan {
             let output = batch.map_ok(move |batch| this.adapt_rows(&file, &selection, batch));
             output.try_flatten_stream().map_ok(Chunks::from).boxed()
         });
-        Chunks::into_batches(chunks.try_flatten().boxed(), target, most_rows)
+        Chunks::into_batches(
+            chunks.try_flatten().boxed(),
+            target,
+            most_rows,
+            files > MANY_FILES,
+        )
     }
 
     /// The output for a file that lacks a column, stores it in another type, or has it in its path.

@@ -108,6 +108,40 @@ async fn small_files_are_decoded_in_as_few_launches_as_one() {
     assert_eq!(launches[0], launches[1]);
 }
 
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn small_files_reach_an_operator_in_few_batches() {
+    use datafusion_cuda::internals::execute_on_device;
+
+    let folder = Folder::new();
+    for file in 0..90 {
+        let values = || (0..file + 1).map(move |row| (row % 7 != 3).then_some(row * file));
+        let texts =
+            values().map(|value| value.map(|it| format!("{it:>width$}", width = it as usize % 20)));
+        let texts = std::sync::Arc::new(arrow::array::StringArray::from_iter(texts));
+        folder.write(
+            &format!("{file}.parquet"),
+            &batch([("a", integers(values())), ("s", texts)]),
+        );
+    }
+    let (ours, stock) = (Side::Device.table(&folder).await, stock());
+    create_table(&stock, &folder.path("")).await.unwrap();
+    run(&ours, "set gpu.verify = false").await;
+    let sql = "select s, count(*), sum(a) from t group by s";
+    // While the cache is filled, from it, and without it.
+    assert_same_rows(&ours, &stock, sql).await;
+    assert_same_rows(&ours, &stock, sql).await;
+    let ours = uncached(ours).await;
+    let scan = assert_same_rows(&ours, &stock, sql).await.scans().remove(0);
+    let batches = execute_on_device(scan.as_ref(), 0, ours.task_ctx(), 0).unwrap();
+    let batches: Vec<_> = batches.try_collect().await.unwrap();
+    assert!(
+        (1..=3).contains(&batches.len()),
+        "{} for 30 files",
+        batches.len()
+    );
+}
+
 #[cfg(target_os = "linux")]
 async fn direct_reads_leave_the_page_cache_alone(side: Side) {
     use std::fs::File;
