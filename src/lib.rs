@@ -21,7 +21,9 @@
 mod array;
 mod compute;
 mod device;
+mod embed;
 mod exec;
+mod ffi;
 mod format;
 #[doc(hidden)]
 pub mod internals;
@@ -31,10 +33,13 @@ mod provider;
 mod scan;
 mod session;
 
-pub use array::{DeviceArray, DeviceBatch};
+pub use array::{DeviceArray, DeviceBatch, DeviceBatches};
+pub use compute::arrow_layout::ArrayParts;
 pub use compute::partition::{PartitionBy, Partitioned, ScatterMap};
-pub use device::{Device, MemoryUse};
-pub use exec::{GpuPartitionExec, GpuScanExec};
+pub use device::{Device, DeviceBuffer, MemoryUse};
+pub use embed::{CudaKernel, DeviceDataFrame, DeviceJob, DeviceScan};
+pub use exec::{DeviceOperator, GpuPartitionExec, GpuScanExec};
+pub use ffi::{ArrowDeviceArray, ArrowDeviceArrayStream};
 pub use format::parquet::layout::recommended_writer_properties;
 pub use options::{GpuMode, GpuOptions};
 pub use plan::{GpuPlanRule, ProvenStatisticsRule};

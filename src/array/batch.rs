@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use datafusion::common::{Result, assert_or_internal_err, exec_err};
+use datafusion::common::{Result, exec_err};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use itertools::Itertools;
@@ -41,13 +41,11 @@ impl DeviceBatch {
             .fields()
             .iter()
             .map(|field| (field.data_type(), num_rows));
-        assert_or_internal_err!(
-            columns
-                .iter()
-                .map(|column| (&column.data_type, column.len))
-                .eq(expected),
-            "The columns are not {num_rows} rows of {schema}"
-        );
+        let given = columns.iter().map(|column| (&column.data_type, column.len));
+        if !given.clone().eq(expected) {
+            let given = given.map(|(of, len)| format!("{len} of {of}")).join(", ");
+            return exec_err!("The columns [{given}] are not {num_rows} rows of [{schema}]");
+        }
         Ok(Self {
             device,
             schema,

@@ -12,6 +12,7 @@
 //! | `Dictionary` | its value type, one value a row |
 
 mod batch;
+mod batches;
 mod download;
 mod strings;
 mod upload;
@@ -24,6 +25,7 @@ use arrow::datatypes::DataType;
 use itertools::Itertools;
 
 pub use batch::DeviceBatch;
+pub use batches::DeviceBatches;
 pub(crate) use strings::MODULE as STRINGS_MODULE;
 pub(crate) use upload::fixed_width;
 

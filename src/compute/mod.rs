@@ -1,5 +1,6 @@
 //! Algorithms over device memory.
 
+pub(crate) mod arrow_layout;
 pub(crate) mod bounds;
 pub(crate) mod codec;
 pub(crate) mod column;

@@ -4,6 +4,7 @@
 //! its input on the device calls [`execute_on_device`] instead of its child's `execute`.
 
 mod aggregate;
+mod custom;
 mod filter;
 mod join;
 mod limit;
@@ -27,6 +28,8 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
 pub(crate) use self::aggregate::Aggregate;
+pub use self::custom::DeviceOperator;
+pub(crate) use self::custom::{GpuCustomExec, execute_all_on_device};
 pub(crate) use self::filter::Filter;
 pub(crate) use self::join::Join;
 pub(crate) use self::limit::Limit;
@@ -69,6 +72,9 @@ fn as_device_exec(plan: &dyn ExecutionPlan) -> Option<&dyn DeviceExec> {
     }
     if let Some(partition) = plan.downcast_ref::<GpuPartitionExec>() {
         return Some(partition);
+    }
+    if let Some(custom) = plan.downcast_ref::<GpuCustomExec>() {
+        return Some(custom);
     }
     None
 }

@@ -2,8 +2,8 @@
 
 use crate::array;
 use crate::compute::{
-    codec, concat, dictionary, gather, group, hash, nulls, pairs, partition, prefix, reduce,
-    select, sort,
+    arrow_layout, codec, concat, dictionary, gather, group, hash, nulls, pairs, partition, prefix,
+    reduce, select, sort,
 };
 use crate::device::{self, Module};
 use crate::format::parquet::decode;
@@ -12,6 +12,7 @@ use crate::format::parquet::decode;
 pub static MODULES: &[&Module] = &[
     &device::TRANSFER_MODULE,
     &array::STRINGS_MODULE,
+    &arrow_layout::MODULE,
     &codec::LZ4_MODULE,
     &codec::SNAPPY_MODULE,
     &codec::TILES_MODULE,

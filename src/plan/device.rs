@@ -10,7 +10,7 @@ use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::physical_plan::ExecutionPlan;
 
 use super::placement::place_plan;
-use crate::exec::OperatorExec;
+use crate::exec::{GpuCustomExec, OperatorExec};
 use crate::options::{GpuMode, GpuOptions};
 
 /// Replaces the nodes of a finished plan with their GPU counterparts, as `gpu.mode` allows.
@@ -36,14 +36,14 @@ impl PhysicalOptimizerRule for GpuPlanRule {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let options = GpuOptions::of(config);
         let is_placed = plan.exists(|node| Ok(node.is::<OperatorExec>()))?;
-        if options.mode == GpuMode::Off || is_placed {
-            return Ok(plan);
+        let mut placed = Arc::clone(&plan);
+        if options.mode != GpuMode::Off && !is_placed {
+            placed = place_plan(placed, &options)?;
         }
-        let placed = place_plan(Arc::clone(&plan), &options)?;
-        if Arc::ptr_eq(&placed, &plan) {
-            return Ok(plan);
+        if !Arc::ptr_eq(&placed, &plan) {
+            placed = SanityCheckPlan::new().optimize(placed, config)?;
         }
-        SanityCheckPlan::new().optimize(placed, config)
+        GpuCustomExec::show_inputs(placed)
     }
 
     fn name(&self) -> &str {

@@ -24,8 +24,8 @@ use super::node::{Counterpart, Layout, Node, Plan, has_partition_constants, part
 use super::placement::Policy;
 use crate::array::DeviceArray;
 use crate::exec::{
-    Aggregate, Filter, Flow, GpuScanExec, Join, Limit, Operator, OperatorExec, Placement,
-    Projection, Sort, output_device,
+    Aggregate, Filter, Flow, GpuCustomExec, GpuScanExec, Join, Limit, Operator, OperatorExec,
+    Placement, Projection, Sort, output_device,
 };
 
 /// `plan` with the counterparts of all its nodes.
@@ -62,6 +62,10 @@ impl Lowering<'_> {
         }
         if original.boundedness().is_unbounded() {
             return not_impl_err!("its input has no end");
+        }
+        if original.is::<GpuCustomExec>() {
+            let (plan, layout, rows) = (Arc::clone(original), Layout::Same, None);
+            return Ok(Counterpart { plan, layout, rows });
         }
         if let Some(projection) = original.downcast_ref::<ProjectionExec>() {
             let exprs = projection.projection_expr().clone();

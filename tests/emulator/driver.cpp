@@ -301,6 +301,17 @@ Status cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t size, Stream* str
 Status cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t size, Stream* stream) {
   return copy(to, from, size, Pinned::Neither, stream);
 }
+// Only tests call these two, where they stand in for another library.
+Status cuMemcpyHtoD_v2(void* to, const void* from, size_t size) {
+  Call call;
+  require(to, size, false);
+  return memcpy(to, from, size), SUCCESS;
+}
+Status cuMemcpyDtoH_v2(void* to, const void* from, size_t size) {
+  Call call;
+  require(from, size, false);
+  return memcpy(to, from, size), SUCCESS;
+}
 Status cuMemsetD8Async(void* to, unsigned char byte, size_t size, Stream* stream) {
   return enqueue(stream, [=] {
     require(to, size, false);

@@ -3,6 +3,8 @@
 mod arrays;
 mod codecs;
 mod decoding;
+#[cfg(target_os = "linux")]
+mod embedding;
 #[path = "../../fuzz/src/lib.rs"]
 mod fuzz;
 mod gpu;
