@@ -15,10 +15,15 @@
 //! [`WithGpu`] is all that most programs need. [`GpuTableProvider`] gives the GPU scan for one
 //! table alone. An engine that orders its own rules can place [`GpuTableRule`],
 //! [`ProvenStatisticsRule`] and [`GpuPlanRule`] among them.
+//!
+//! [`DeviceScan`] and [`DeviceDataFrame`] leave the columns on the GPU, for a [`DeviceOperator`]
+//! of your own or, as an [`ArrowDeviceArray`], for another library.
 
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod array;
+#[cfg(feature = "distributed")]
+mod cluster;
 mod compute;
 mod device;
 mod embed;
@@ -34,6 +39,8 @@ mod scan;
 mod session;
 
 pub use array::{DeviceArray, DeviceBatch, DeviceBatches};
+#[cfg(feature = "distributed")]
+pub use cluster::{WithWorkers, serve_worker};
 pub use compute::arrow_layout::ArrayParts;
 pub use compute::partition::{PartitionBy, Partitioned, ScatterMap};
 pub use device::{Device, DeviceBuffer, MemoryUse};
@@ -45,3 +52,11 @@ pub use options::{GpuMode, GpuOptions};
 pub use plan::{GpuPlanRule, ProvenStatisticsRule};
 pub use provider::GpuTableProvider;
 pub use session::{GpuTableRule, WithGpu};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/embedding.md")]
+struct EmbeddingPage;
+
+#[cfg(all(doctest, feature = "distributed"))]
+#[doc = include_str!("../docs/clusters.md")]
+struct ClustersPage;

@@ -361,7 +361,7 @@ fn is_exchange(plan: &Plan) -> bool {
         || plan.is::<SortPreservingMergeExec>()
 }
 
-fn only_moves_rows(plan: &Plan) -> bool {
+pub(crate) fn only_moves_rows(plan: &Plan) -> bool {
     (is_exchange(plan) || plan.is::<SortExec>()) && plan.fetch().is_none()
 }
 

@@ -12,3 +12,5 @@ mod statistics;
 pub use self::device::GpuPlanRule;
 pub use self::placement::{check_forced_device, place_scan};
 pub use self::statistics::{ProvenStatisticsRule, without_unproven_bounds};
+#[cfg(feature = "distributed")]
+pub(crate) use self::{lower::only_moves_rows, node::files_of, placement::place_plan};

@@ -79,6 +79,10 @@ impl Node {
                 original.output_partitioning(),
                 Partitioning::UnknownPartitioning(_)
             );
+        // Rows from other workers were partitioned by DataFusion's own hash.
+        #[cfg(feature = "distributed")]
+        let is_declared = is_declared
+            && !datafusion_distributed::NetworkBoundaryExt::is_network_boundary(original.as_ref());
         Self {
             // Only a merge, which needs the keys, can make use of the order of several partitions.
             has_order: original.output_ordering().is_some()
@@ -170,7 +174,7 @@ impl Node {
 }
 
 /// What `plan` reads, if it is a scan of files.
-pub(super) fn files_of(plan: &Plan) -> Option<&FileScanConfig> {
+pub(crate) fn files_of(plan: &Plan) -> Option<&FileScanConfig> {
     match plan.downcast_ref::<GpuScanExec>() {
         Some(ours) => Some(ours.scan().config()),
         None => plan

@@ -58,7 +58,7 @@ pub fn place_scan(scan: &Scan, options: &GpuOptions) -> Result<Placement> {
 }
 
 /// `plan` with our nodes in it.
-pub(super) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
+pub(crate) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
     let on_device = || {
         let policy = Policy::new(options);
         lower(&plan, &policy)?.finish(&policy)

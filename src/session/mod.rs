@@ -79,14 +79,21 @@ impl WithGpu for SessionContext {
         if self.copied_config().get_extension::<Installed>().is_some() {
             return Ok(self);
         }
-        // In place, because URL tables and clones of the context hold on to this state.
-        let shared = self.state_ref();
-        let mut state = shared.write();
-        let builder = SessionStateBuilder::from(state.clone());
-        *state = (builder.with_session_id(self.session_id()).with_gpu()?).build();
-        drop(state);
+        rebuild_in_place(&self, WithGpu::with_gpu)?;
         Ok(self)
     }
+}
+
+/// In place, because URL tables and clones of the context hold on to its state.
+pub(crate) fn rebuild_in_place(
+    ctx: &SessionContext,
+    change: impl FnOnce(SessionStateBuilder) -> Result<SessionStateBuilder>,
+) -> Result<()> {
+    let shared = ctx.state_ref();
+    let mut state = shared.write();
+    let builder = SessionStateBuilder::from(state.clone());
+    *state = change(builder.with_session_id(ctx.session_id()))?.build();
+    Ok(())
 }
 
 /// Marks a session that has been through `with_gpu`.

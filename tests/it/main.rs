@@ -1,6 +1,8 @@
 //! The one integration-test binary: linking DataFusion is slow, so every suite is a module of it.
 
 mod arrays;
+#[cfg(all(feature = "cli", feature = "distributed", target_os = "linux"))]
+mod cluster;
 mod codecs;
 mod decoding;
 #[cfg(target_os = "linux")]

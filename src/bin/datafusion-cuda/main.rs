@@ -1,5 +1,6 @@
 //! The `datafusion-cuda` shell: datafusion-cli's, with the GPU on.
 
+mod cluster;
 mod file_tables;
 mod stores;
 
@@ -23,6 +24,7 @@ use datafusion_cli::print_format::PrintFormat;
 use datafusion_cli::print_options::{MaxRows, PrintOptions};
 use datafusion_cuda::WithGpu;
 
+use self::cluster::Role;
 use self::file_tables::FileTables;
 use self::stores::{Shell, Stores};
 
@@ -37,16 +39,16 @@ const PROMPT_ROWS: usize = 40;
 /// Runs each -c and -f in the order given, and stops at the first error. With neither, runs the
 /// SQL on standard input, or prompts for it.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, args_conflicts_with_subcommands = true)]
 struct Args {
     /// SQL to run
-    #[arg(short, long, num_args = 1.., value_name = "SQL")]
+    #[arg(short, long, global = true, num_args = 1.., value_name = "SQL")]
     command: Vec<String>,
     /// Files of SQL to run
-    #[arg(short, long, num_args = 1..)]
+    #[arg(short, long, global = true, num_args = 1..)]
     file: Vec<PathBuf>,
     /// Print results only
-    #[arg(short, long)]
+    #[arg(short, long, global = true)]
     quiet: bool,
     /// How to print results
     #[arg(long, value_enum, default_value_t = PrintFormat::Table)]
@@ -55,8 +57,13 @@ struct Args {
     #[arg(long)]
     maxrows: Option<MaxRows>,
     /// The most host memory for DataFusion's operators, such as 10G
-    #[arg(short, long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(short, long, global = true, value_name = "SIZE", value_parser = parse_size)]
     memory_limit: Option<usize>,
+    /// Spread large queries over these workers
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    workers: Vec<String>,
+    #[command(subcommand)]
+    role: Option<Role>,
 }
 
 fn parse_size(size: &str) -> Result<usize> {
@@ -75,8 +82,9 @@ async fn main() -> ExitCode {
 }
 
 async fn run(matches: &ArgMatches) -> Result<()> {
-    let args = Args::from_arg_matches(matches).map_err(external)?;
-    let reads_stdin = args.command.is_empty() && args.file.is_empty();
+    let mut args = Args::from_arg_matches(matches).map_err(external)?;
+    let role = args.role.take();
+    let reads_stdin = role.is_none() && args.command.is_empty() && args.file.is_empty();
     let prompts = reads_stdin && stdin().is_terminal();
     let shell = session(&args, reads_stdin).await?;
     let mut print = PrintOptions {
@@ -103,7 +111,11 @@ async fn run(matches: &ArgMatches) -> Result<()> {
         true => vec![read_to_string(stdin())?],
         false => scripts(args, matches)?,
     };
-    exec_from_commands(&shell, scripts, &print).await
+    exec_from_commands(&shell, scripts, &print).await?;
+    match role {
+        Some(Role::Worker { listen }) => cluster::serve(&shell.ctx, listen).await,
+        None => Ok(()),
+    }
 }
 
 /// The text of each `-c` and `-f`, in the order of the command line.
@@ -138,7 +150,10 @@ async fn session(args: &Args, reads_stdin: bool) -> Result<Shell> {
     if let Some(bytes) = args.memory_limit {
         runtime = runtime.with_memory_limit(bytes, 1.0);
     }
-    let ctx = SessionContext::new_with_config_rt(config, runtime.build_arc()?).with_gpu()?;
+    let mut ctx = SessionContext::new_with_config_rt(config, runtime.build_arc()?).with_gpu()?;
+    if !args.workers.is_empty() {
+        ctx = cluster::coordinate(ctx, &args.workers)?;
+    }
     ctx.refresh_catalogs().await?;
     ctx.register_udtf("parquet_metadata", Arc::new(ParquetMetadataFunc {}));
 

@@ -36,6 +36,13 @@ impl PruningVortexSource {
         }
     }
 
+    /// A source of all of `schema`, as a worker rebuilds it.
+    #[cfg(feature = "distributed")]
+    pub fn new(schema: TableSchema, predicate: Option<Arc<dyn PhysicalExpr>>) -> Self {
+        let stock = Arc::new(VortexSource::new(schema, SESSION.clone()));
+        Self { stock, predicate }
+    }
+
     fn with_stock(&self, stock: Arc<dyn FileSource>) -> Arc<dyn FileSource> {
         let predicate = self.predicate.clone();
         Arc::new(Self { stock, predicate })
