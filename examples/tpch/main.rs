@@ -7,11 +7,15 @@
 //! ```
 
 mod answers;
+#[cfg(feature = "distributed")]
+mod cluster;
 mod data;
 mod memory;
 mod queries;
 mod report;
 mod timing;
+#[cfg(feature = "distributed")]
+mod workers;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -63,6 +67,14 @@ struct Args {
     /// Print each query's plan, with its metrics
     #[arg(long)]
     analyze: bool,
+    /// Run the queries on so many worker processes instead, each with the options of --set
+    #[cfg(feature = "distributed")]
+    #[arg(long)]
+    workers: Option<usize>,
+    /// Be one of those
+    #[cfg(feature = "distributed")]
+    #[arg(long, hide = true)]
+    serve: bool,
     /// Instead, run each query without a limit and with this gpu.memory_limit, and check the
     /// driver's count
     #[arg(long, value_name = "SIZE")]
@@ -94,6 +106,10 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<()> {
+    #[cfg(feature = "distributed")]
+    if args.serve {
+        return cluster::serve(&args.empty_session(Pass::Resident)?).await;
+    }
     let default_scale = || Device::probe(0).map_or(0.1, |()| 10.0);
     let scale = args.scale_factor.unwrap_or_else(default_scale);
     if !scale.is_finite() || scale < 0.001 {
@@ -108,6 +124,10 @@ async fn run(args: Args) -> Result<()> {
     }
 
     let stock = args.session(Pass::Off, folder).await?;
+    #[cfg(feature = "distributed")]
+    if let Some(count) = args.workers {
+        return cluster::compare(count, args.session(Pass::Resident, folder).await?, &stock).await;
+    }
     let line_items = queries::run(&stock, "select count(*) from lineitem").await?;
     let numbers = (1..=22).filter(|n| args.queries.is_empty() || args.queries.contains(n));
     let mut report = Report {
@@ -147,10 +167,21 @@ async fn run(args: Args) -> Result<()> {
 impl Args {
     /// A session with the tables of `folder`.
     async fn session(&self, pass: Pass, folder: &Path) -> Result<SessionContext> {
+        let format = if pass == Pass::Off {
+            data::Format::Parquet
+        } else {
+            self.format
+        };
+        let ctx = self.empty_session(pass)?;
+        data::register_as(&ctx, folder, format).await?;
+        Ok(ctx)
+    }
+
+    fn empty_session(&self, pass: Pass) -> Result<SessionContext> {
         let mut options = GpuOptions::default();
-        let (mode, format, settings) = match pass {
-            Pass::Off => (GpuMode::Off, data::Format::Parquet, &[][..]),
-            _ => (self.mode, self.format, &self.set[..]),
+        let (mode, settings) = match pass {
+            Pass::Off => (GpuMode::Off, &[][..]),
+            _ => (self.mode, &self.set[..]),
         };
         (options.mode, options.verify) = (mode, self.verify);
         let mut config = SessionConfig::new().with_option_extension(options);
@@ -162,8 +193,6 @@ impl Args {
         if pass == Pass::Files {
             config.options_mut().set("gpu.cache_size", "0")?;
         }
-        let ctx = SessionContext::new_with_config(config).with_gpu()?;
-        data::register_as(&ctx, folder, format).await?;
-        Ok(ctx)
+        SessionContext::new_with_config(config).with_gpu()
     }
 }

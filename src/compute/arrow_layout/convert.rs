@@ -6,6 +6,7 @@ use datafusion::common::{Result, exec_err};
 
 use crate::array::{DeviceArray, DeviceBatch, Layout, Offsets, fixed_width};
 use crate::compute::column::{Integers, row_count};
+use crate::compute::concat::widen;
 use crate::compute::group::Groups;
 use crate::compute::prefix;
 use crate::compute::select::RowList;
@@ -47,6 +48,12 @@ static JOIN_STRINGS: Kernel = MODULE.kernel("join_strings");
 /// `array` in the layout of its type. Its children stay as they are, and so does a list view.
 pub(super) fn to_arrow_layout(stream: &Stream, array: &DeviceArray) -> Result<DeviceArray> {
     use DataType::*;
+    let array = &match array.layout {
+        Layout::Narrow { .. } | Layout::Coded { .. } => {
+            widen(stream, std::slice::from_ref(array))?.remove(0)
+        }
+        _ => array.clone(),
+    };
     let layout = match (&array.data_type, &array.layout) {
         (Dictionary(..), Layout::Dictionary { .. }) => return Ok(array.clone()),
         (Dictionary(key, value), _) => dictionary(stream, array, key, value)?,

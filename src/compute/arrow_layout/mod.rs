@@ -51,6 +51,7 @@ impl ArrayParts {
             Layout::FixedList { child, .. } => (vec![], vec![*child]),
             Layout::Struct(fields) => (vec![], fields),
             Layout::Dictionary { keys, values, .. } => (vec![keys], vec![*values]),
+            Layout::Narrow { .. } | Layout::Coded { .. } => return internal_err!("Not widened"),
         };
         let parts = Self {
             data_type: array.data_type,

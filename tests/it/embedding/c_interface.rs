@@ -73,6 +73,8 @@ async fn what_a_scan_decodes_is_exported_in_arrows_layout() {
         FixedSizeList(Arc::clone(&item), 2),
         dictionary(Int8, Utf8),
         dictionary(UInt16, Int64),
+        dictionary(Int32, Utf8),
+        Decimal128(5, 1),
         Struct([Arc::clone(&item)].into()),
     ]);
     let fields = types.enumerate();
@@ -81,21 +83,31 @@ async fn what_a_scan_decodes_is_exported_in_arrows_layout() {
         let shape = Shape {
             nulls,
             longest_string: 60,
+            distinct: Some(100),
             ..Shape::default()
         };
         let host = random::batch(&mut random::seeded(1), &fields, rows, shape);
         let folder = Folder::of(&host, defaults());
-        let mut config = Side::Device.config();
+        let mut config = stock_config();
         config
             .options_mut()
             .execution
             .parquet
             .schema_force_view_types = false;
         let ctx = SessionContext::new_with_config(config);
+        gpu::is_emulated();
         let scan = DeviceScan::open(&ctx, folder.path("")).await.unwrap();
-        let batches: Vec<_> = scan.execute().await.unwrap().try_collect().await.unwrap();
-        let consumed = consume(&batches[0].export().await.unwrap(), &host);
-        assert_eq!(consumed.columns(), host.columns());
+        // Flat columns come from the cache in the end, in its compact forms.
+        let flat = [0, 1, 2, 3, 8, 9];
+        for columns in [&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9][..], &flat, &flat, &flat] {
+            let some = scan
+                .clone()
+                .with_columns(columns.iter().map(|at| format!("c{at}")));
+            let batches: Vec<_> = some.execute().await.unwrap().try_collect().await.unwrap();
+            let expected = host.project(columns).unwrap();
+            let consumed = consume(&batches[0].export().await.unwrap(), &expected);
+            assert_eq!(consumed.columns(), expected.columns());
+        }
     }
 }
 
