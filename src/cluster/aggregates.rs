@@ -16,7 +16,7 @@ use datafusion::functions_aggregate::sum::{Sum, sum_udaf};
 use datafusion::logical_expr::{AggregateUDF, AggregateUDFImpl, Operator};
 use datafusion::physical_expr::aggregate::{AggregateExprBuilder, AggregateFunctionExpr};
 use datafusion::physical_expr::expressions::{
-    BinaryExpr, CastExpr, Column, case, cast, is_null, lit,
+    BinaryExpr, CastExpr, Column, case, cast, is_not_null, is_null, lit,
 };
 use datafusion::physical_expr::{Partitioning, PhysicalExpr};
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
@@ -61,14 +61,17 @@ fn is_from_another_stage(plan: &Plan) -> bool {
 fn whole_partial(half: &AggregateExec) -> Result<Plan> {
     let mut whole = Whole::new(half);
     for (function, filter) in izip!(half.aggr_expr(), half.filter_expr()) {
-        let steps = match Kind::of(function)? {
-            Kind::Average(_) => vec![count_udaf(), sum_udaf()],
-            _ => vec![Arc::new(function.fun().clone())],
+        let mut add = |step| whole.add(step, function.expressions(), filter.clone());
+        let states = match Kind::of(function)? {
+            Kind::Average(_) => {
+                let (count, sum) = (add(count_udaf())?, add(sum_udaf())?);
+                // DataFusion takes a count that is not null, even 0, for a group that has values.
+                let count = case(None, vec![(is_not_null(Arc::clone(&sum))?, count)], None)?;
+                vec![count, sum]
+            }
+            _ => vec![add(Arc::new(function.fun().clone()))?],
         };
-        for step in steps {
-            let state = whole.add(step, function.expressions(), filter.clone())?;
-            whole.outputs.push(state);
-        }
+        whole.outputs.extend(states);
     }
     let first = whole.step(AggregateMode::Partial)?;
     let (keys, rows) = (

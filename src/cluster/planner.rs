@@ -15,6 +15,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::explain::ExplainExec;
 use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::{Distribution, ExecutionPlanProperties};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_distributed::{
@@ -206,14 +207,12 @@ fn keep_lone_partitions_whole(
 
 /// Fails unless each stage of `plan` would mean the same on a worker.
 fn check_stages(plan: &Plan, config: &SessionConfig) -> Result<()> {
-    let check = |node: &Plan| match node {
-        _ if node.is::<RecursiveQueryExec>() => not_impl_err!("a stage cannot be run repeatedly"),
-        _ if node.is::<NetworkShuffleExec>() && node.output_ordering().is_some() => {
-            not_impl_err!("a shuffle would not keep the order of its rows")
-        }
-        _ => Ok(TreeNodeRecursion::Continue),
-    };
-    plan.apply(check)?;
+    if plan.exists(|node| Ok(node.is::<RecursiveQueryExec>()))? {
+        return not_impl_err!("a stage cannot be run repeatedly");
+    }
+    if relies_on_shuffled_order(plan, false) {
+        return not_impl_err!("a shuffle would not keep the order of its rows");
+    }
     let codec = DistributedCodec::new_combined_with_user(config);
     let encode = |node: &Plan| {
         if !node.is_network_boundary() {
@@ -225,6 +224,20 @@ fn check_stages(plan: &Plan, config: &SessionConfig) -> Result<()> {
         Ok(TreeNodeRecursion::Jump)
     };
     plan.apply(encode).map(drop)
+}
+
+fn relies_on_shuffled_order(plan: &Plan, is_order_needed: bool) -> bool {
+    let is_order_needed = is_order_needed && plan.output_ordering().is_some();
+    if is_order_needed && plan.is::<NetworkShuffleExec>() {
+        return true;
+    }
+    let (required, kept) = (plan.required_input_ordering(), plan.maintains_input_order());
+    izip!(plan.children(), required, kept).any(|(child, required, is_kept)| {
+        // A sort leaves out the work that its input's order spares it.
+        let is_used = required.is_some() || plan.is::<SortExec>();
+        let is_passed_on = is_order_needed && (is_kept || plan.is_network_boundary());
+        relies_on_shuffled_order(child, is_used || is_passed_on)
+    })
 }
 
 /// `plan` with our scans in the stage that the coordinator runs itself.

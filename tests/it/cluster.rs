@@ -115,7 +115,7 @@ async fn tpch_is_right_on_three_workers_that_use_their_devices() {
         assert!(outcome.has_same_rows(&expected), "query {number}");
 
         let metrics = metrics(outcome.plan.unwrap()).await.unwrap();
-        let mut used = vec!["bytes_transferred", "pages_decoded_on_device"];
+        let mut used = vec!["bytes_transferred", "GpuScanExec"];
         used.extend((number != 2).then_some("GpuAggregateExec"));
         used.extend((number != 1 && number != 6).then_some("GpuHashJoinExec"));
         for name in used {
@@ -131,7 +131,7 @@ async fn workers_with_and_without_a_gpu_mix() {
     let (cluster, stock) = (Cluster::of(&[Side::Device, Side::Host]).await, stock());
     let folder = with_table(&cluster.ctx, 3000).await;
     create_table(&stock, &folder.path("")).await.unwrap();
-    let all = "count(*), count(n), sum(n), avg(n), min(n), max(id), bool_or(n > 50),
+    let all = "count(*), count(n), sum(n), avg(n), avg(n / 2.0) filter (where n > 90), min(n), max(id), bool_or(n > 50),
                avg((n - 60)::decimal(9, 2)) a, sum(-n::decimal(30, 3)) s, sum(id) filter (where n < 5)";
     let mut totals = BTreeMap::<_, usize>::new();
     for sql in [
@@ -282,6 +282,19 @@ async fn what_would_be_wrong_on_workers_stays_at_home() {
         ),
     ];
     assert_answers(&ctx, &cases).await;
+    // A small file is one partition, whose order a hash exchange keeps.
+    let sorted = format!(
+        "create external table sorted (id bigint) stored as parquet with order (id) location '{}'",
+        folder.path("")
+    );
+    run(&ctx, &sorted).await;
+    run(
+        &ctx,
+        "set datafusion.optimizer.repartition_file_min_size = 1000000",
+    )
+    .await;
+    let sql = "select id from sorted group by id order by id limit 3";
+    assert_eq!(answer(&ctx, sql).await, "0;1;2");
     let several = error(&ctx, "select id from t where id = (select k from t)").await;
     assert_mentions(&several, &["more than one row"]);
 
