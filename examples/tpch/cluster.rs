@@ -31,6 +31,9 @@ pub async fn compare(count: usize, ours: SessionContext, stock: &SessionContext)
     let workers = (0..count).map(|_| Worker::start(&mut command));
     let workers = workers.collect::<Result<Vec<_>>>()?;
     let ours = ours.with_workers(workers.iter().map(|worker| &worker.address))?;
+    // However small a query's tables, all the workers take part.
+    let spread = "set distributed.file_scan_config_bytes_per_partition = 1";
+    ours.sql(spread).await?;
 
     println!(
         "query  first ms  second ms  shuffled MB  {}",
