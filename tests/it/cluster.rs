@@ -143,6 +143,7 @@ async fn workers_with_and_without_a_gpu_mix() {
         "select k, n, count(*) from t group by rollup (k, n)",
         "select a.id, b.id from t a left join t b on a.id = b.n * 40 order by 1, 2",
         "select id from t where id not in (select n from t where n > 3) and id < 200",
+        "select a.id from t a join (select n from t where id % 5000 = 4000) b on a.id = b.n",
         "select id from t where id > (select max(id) - 3 from t)",
         "select count(*) from (select id from t limit 15) a join t b on a.id < b.id + 9999",
         "select sum(b.id) from (select id from t order by n, id limit 9) a join t b on a.id = b.n",
