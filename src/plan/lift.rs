@@ -21,14 +21,15 @@ type Expr = Arc<dyn PhysicalExpr>;
 
 /// A plan for the rows of `scan` over a plain scan, and the projection that is left to compute.
 pub(super) fn lift(scan: &Scan) -> Result<(Plan, ProjectionExprs)> {
-    let config = scan.config();
-    let source = config.file_source.downcast_ref::<ParquetSource>();
-    let Some((source, projection)) = source.and_then(|s| Some((s, s.projection()?))) else {
+    let (config, source) = (scan.config(), &scan.config().file_source);
+    let (Some(whole), Some(projection)) = (whole_source(source.as_ref()), source.projection())
+    else {
         return not_impl_err!("its expressions cannot be taken out of it");
     };
-    let options = source.table_parquet_options();
-    let exact = source.filter().filter(|_| options.global.pushdown_filters);
-    let filter = exact.as_ref().and_then(without_dynamic_filters);
+    let filter = scan
+        .exact_filter()
+        .as_ref()
+        .and_then(without_dynamic_filters);
 
     let mut read = Vec::new();
     let mut over_read = |expr| over_places(expr, source.table_schema().table_schema(), &mut read);
@@ -36,13 +37,7 @@ pub(super) fn lift(scan: &Scan) -> Result<(Plan, ProjectionExprs)> {
     let filter = filter.map(over_read).transpose()?;
     let read = ProjectionExprs::from_iter(read);
 
-    let mut plain = ParquetSource::new(source.table_schema().clone())
-        .with_table_parquet_options(options.clone())
-        .with_pushdown_filters(false);
-    if let Some(predicate) = source.filter() {
-        plain = plain.with_predicate(predicate);
-    }
-    let Some(plain) = plain.try_pushdown_projection(&read)? else {
+    let Some(plain) = whole.try_pushdown_projection(&read)? else {
         return not_impl_err!("its expressions cannot be taken out of it");
     };
     let plain = FileScanConfigBuilder::from(config.clone())
@@ -58,6 +53,24 @@ pub(super) fn lift(scan: &Scan) -> Result<(Plan, ProjectionExprs)> {
         rows = Arc::new(filter.with_fetch(config.limit).build()?);
     }
     Ok((rows, projection))
+}
+
+/// `source` with all its columns, and with its predicate only to prune by.
+fn whole_source(source: &dyn FileSource) -> Option<Arc<dyn FileSource>> {
+    #[cfg(feature = "vortex")]
+    if let Some(source) =
+        source.downcast_ref::<crate::format::vortex::source::PruningVortexSource>()
+    {
+        return source.without_projection();
+    }
+    let source = source.downcast_ref::<ParquetSource>()?;
+    let whole = ParquetSource::new(source.table_schema().clone())
+        .with_table_parquet_options(source.table_parquet_options().clone())
+        .with_pushdown_filters(false);
+    Some(Arc::new(match source.filter() {
+        Some(predicate) => whole.with_predicate(predicate),
+        None => whole,
+    }))
 }
 
 /// `expr` over the outputs of `read`, which gains the columns and struct fields that it lacks.

@@ -168,7 +168,7 @@ impl Scan {
     }
 
     /// The predicate, if the plan relies on the scan to drop every row that fails it.
-    fn exact_filter(&self) -> Option<Arc<dyn PhysicalExpr>> {
+    pub fn exact_filter(&self) -> Option<Arc<dyn PhysicalExpr>> {
         let predicate = self.config.file_source.filter();
         predicate.filter(|_| self.options.pushdown_filters)
     }

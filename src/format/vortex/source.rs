@@ -43,6 +43,12 @@ impl PruningVortexSource {
         Self { stock, predicate }
     }
 
+    /// The same source, of all the table's columns.
+    pub fn without_projection(&self) -> Option<Arc<dyn FileSource>> {
+        let whole = Self::like(self.stock.downcast_ref()?, self.table_schema().clone());
+        Some(self.with_stock(whole.stock))
+    }
+
     fn with_stock(&self, stock: Arc<dyn FileSource>) -> Arc<dyn FileSource> {
         let predicate = self.predicate.clone();
         Arc::new(Self { stock, predicate })

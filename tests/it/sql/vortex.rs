@@ -60,6 +60,23 @@ fn ascending(rows: i64) -> RecordBatch {
     ])
 }
 
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn expressions_are_lifted_out_of_the_scan() {
+    let (ctx, folder) = (Side::Device.session(), Folder::new());
+    let rows = "select named_struct('n', value, 'm', 1) as s, value % 2 as k from range(4)";
+    let hive = folder.path("hive/");
+    run(
+        &ctx,
+        &format!("copy ({rows}) to '{hive}' stored as vortex partitioned by (k)"),
+    )
+    .await;
+    create(&ctx, &hive).await;
+    let ran = run(&ctx, "select s['n'] * 2 as twice, k from t order by twice").await;
+    assert_eq!(ran.rows(), ["0,0", "2,1", "4,0", "6,1"]);
+    assert_eq!(ran.metric("bytes_to_host"), 0, "{}", ran.explain());
+}
+
 async fn copy_writes_what_tables_and_providers_read(side: Side) {
     let (ctx, folder) = (side.session(), Folder::new());
     let rows = "select value as n, 'row ' || value as s, value % 2 as k from range(100)";
