@@ -7,12 +7,15 @@ use std::process::Command;
 use crate::sql::support::shared;
 
 const CRATE: &str = "SQLLOGICTEST_CRATE";
-const IS_INSIDE: &str = "SQLLOGICTEST_IS_INSIDE";
+const FOLDER: &str = "SQLLOGICTEST_FOLDER";
 
 /// Inside that process, where the files are. Outside, runs the calling test there.
 pub fn enter() -> Option<PathBuf> {
     let source = std::env::var_os(CRATE).map_or_else(crate_source, PathBuf::from);
-    if std::env::var_os(IS_INSIDE).is_some() {
+    if let Some(folder) = std::env::var_os(FOLDER) {
+        // The emulator is found from the folder that tests start in.
+        crate::gpu::is_emulated();
+        std::env::set_current_dir(folder).unwrap();
         return Some(source.join("test_files"));
     }
     let root = tempfile::tempdir().unwrap();
@@ -32,10 +35,9 @@ pub fn enter() -> Option<PathBuf> {
     let status = Command::new(std::env::current_exe().unwrap())
         .args([&test, "--exact", "--include-ignored", "--nocapture"])
         .env(CRATE, source.canonicalize().unwrap())
-        .env(IS_INSIDE, "")
+        .env(FOLDER, root.path().join("datafusion/sqllogictest"))
         // DataFusion's planner recurses deeply in an unoptimised build.
         .env("RUST_MIN_STACK", (64 << 20).to_string())
-        .current_dir(root.path().join("datafusion/sqllogictest"))
         .status();
     assert!(status.unwrap().success());
     None

@@ -34,7 +34,6 @@ async fn every_file_passes() {
 
 async fn run(globs: &str) {
     let Some(root) = folder::enter() else { return };
-    crate::gpu::is_emulated();
     let find = |pattern| glob::glob(root.join(pattern).to_str().unwrap()).unwrap();
     let mut files: Vec<PathBuf> = globs.split(',').flat_map(find).try_collect().unwrap();
     files.sort_by_key(|path| std::cmp::Reverse(path.metadata().unwrap().len()));
