@@ -17,7 +17,8 @@ use object_store::local::LocalFileSystem;
 
 use super::read::changed;
 
-const STAMP_PREFIX: &str = "inode-changed-";
+/// Not ASCII, so that no server can send a version that passes for a stamp.
+const STAMP_PREFIX: &str = "inode·changed·";
 /// What direct reads align their offsets, lengths and memory to. No disk has larger blocks.
 const BLOCK: usize = 4096;
 
