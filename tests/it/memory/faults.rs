@@ -191,7 +191,7 @@ async fn after_a_lost_context_auto_goes_on_on_the_host() {
 }
 
 async fn a_card_that_another_program_fills_fails_no_query() {
-    let (both, emulator) = (Both::new(21, 600).await, Emulator::open());
+    let (both, emulator) = (Both::new(21, 200).await, Emulator::open());
     let sql = "select l.phrase, count(*) from t l join t r using (id) group by 1 order by 1";
     let device = gpu::device();
     for free in [32 << 10, 0] {

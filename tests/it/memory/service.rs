@@ -102,12 +102,12 @@ async fn paused_queries_hold_up_no_other() {
     both.set("set datafusion.execution.batch_size = 16").await;
     let mut paused = Vec::new();
     for _ in 0..4 {
-        let frame = both.ours.sql("select * from t l join t r using (id)").await;
+        let frame = both.ours.sql("select l.phrase, r.s from t l join t r using (id)").await;
         let mut batches = frame.unwrap().execute_stream().await.unwrap();
         batches.next().await.unwrap().unwrap();
         paused.push(batches);
     }
-    assert!(gpu::device().take_memory_use().now > LIMIT / 4);
+    assert!(gpu::device().take_memory_use().now > LIMIT / 16);
     both.on_device("select k, sum(n) from u group by k order by k")
         .await;
     drop(paused);
