@@ -18,14 +18,14 @@ use crate::options::GpuOptions;
 
 /// Beyond so many queries, most are small or paused, and batches shrink no further.
 const MOST_SHARES: usize = 64;
-/// A lane is the batches on their way from one partition: at most about so many full ones.
-const BATCHES_IN_A_LANE: usize = 8;
+/// A lane is the batches on their way from one partition. About half so many are ever full at once.
+const BATCHES_IN_A_LANE: usize = 12;
 /// A query has a lane for each so many bytes of its share.
-const LANE_BYTES: usize = 1 << 30;
+const LANE_BYTES: usize = 2 << 30;
 /// The card needs so many lanes to be busy, of all queries together.
 const LEAST_LANES: usize = 3;
-/// Past so many, a larger share also makes larger batches.
-const ENOUGH_LANES: usize = 8;
+/// A large share is divided no further, since files give smaller batches than that anyway.
+const MOST_BATCHES: usize = 64;
 /// Below this, pages and dictionaries do not shrink with the batch.
 const LEAST_BATCH_BYTES: usize = 1 << 20;
 
@@ -81,7 +81,7 @@ impl Share {
     /// About the most that a batch should take.
     pub(crate) fn batch_bytes(&self) -> usize {
         let least = LEAST_BATCH_BYTES.min(self.device.memory_limit() / 16);
-        let batches = BATCHES_IN_A_LANE * self.lanes().min(ENOUGH_LANES);
+        let batches = (BATCHES_IN_A_LANE * self.lanes()).min(MOST_BATCHES);
         (self.bytes() / batches).max(least).max(1)
     }
 
