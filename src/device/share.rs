@@ -103,7 +103,9 @@ impl Share {
     }
 
     pub(super) fn claim_overflow(&self, bytes: usize) -> Result<HostClaim> {
-        HostClaim::for_buffer(bytes, Some((&self.overflow, self.bytes() / 8)))
+        // About the scratch of the jobs in flight.
+        let assured = 8 * self.batch_bytes();
+        HostClaim::for_buffer(bytes, Some((&self.overflow, assured)))
     }
 
     /// A grant of nothing yet.

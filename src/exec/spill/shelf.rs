@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryReservation};
 use datafusion::execution::spill_file::SpillFile;
 use datafusion::physical_plan::SpillManager;
 use datafusion::physical_plan::metrics::{Count, MetricBuilder, SpillMetrics};
@@ -74,6 +74,18 @@ impl Store {
         }
     }
 
+    /// Room in memory, if there is any. Rows that can go to disk take only the first half of the
+    /// pool, since they could not make way later for a buffer or an operator that cannot.
+    fn claim(&self, bytes: usize) -> Option<HostClaim> {
+        let pool = self.run.context.memory_pool();
+        match pool.memory_limit() {
+            MemoryLimit::Finite(most) if pool.reserved() + bytes > most / 2 && self.has_disk() => {
+                None
+            }
+            _ => HostClaim::for_rows(bytes, &self.reservation).ok(),
+        }
+    }
+
     /// Whether what memory has no room for can go to disk.
     pub(super) fn has_disk(&self) -> bool {
         let runtime = self.run.context.runtime_env();
@@ -91,7 +103,7 @@ impl Shelf {
         let (_, write) = match &mut self.on_disk {
             Some(on_disk) => on_disk,
             none => {
-                if let Ok(claim) = HostClaim::for_rows(bytes, &store.reservation) {
+                if let Some(claim) = store.claim(bytes) {
                     self.in_memory.push((batch, claim));
                     return Ok(());
                 }

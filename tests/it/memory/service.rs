@@ -102,7 +102,10 @@ async fn paused_queries_hold_up_no_other() {
     both.set("set datafusion.execution.batch_size = 16").await;
     let mut paused = Vec::new();
     for _ in 0..4 {
-        let frame = both.ours.sql("select l.phrase, r.s from t l join t r using (id)").await;
+        let frame = both
+            .ours
+            .sql("select l.phrase, r.s from t l join t r using (id)")
+            .await;
         let mut batches = frame.unwrap().execute_stream().await.unwrap();
         batches.next().await.unwrap().unwrap();
         paused.push(batches);
