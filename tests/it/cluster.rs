@@ -299,7 +299,7 @@ async fn what_would_be_wrong_on_workers_stays_at_home() {
     let several = error(&ctx, "select id from t where id = (select k from t)").await;
     assert_mentions(&several, &["more than one row"]);
 
-    let rows = RowSelection::from_consecutive_ranges([5..8].into_iter(), 100);
+    let rows = RowSelection::from_consecutive_ranges(std::iter::once(5..8), 100);
     let file = PartitionedFile::from_path(folder.path("0.parquet")).unwrap();
     let files = vec![file.with_extension(ParquetRowSelection::new(rows))];
     let store = ObjectStoreUrl::local_filesystem();

@@ -239,8 +239,8 @@ async fn bad_arrays_are_errors_and_are_released() {
             |_, of| *of = schema(DataType::RunEndEncoded(item(), item())),
             "RunEndEncoded",
         ),
-        // SAFETY: the array has two buffers.
         (
+            // SAFETY: the array has two buffers.
             |it, _| unsafe { *it.array.buffers.add(1) = ON_HOST.as_ptr().cast() },
             "not in a GPU's",
         ),
@@ -279,7 +279,8 @@ async fn a_stream_goes_out_and_in() {
 #[tokio::test]
 async fn a_stream_passes_on_errors_and_panics_and_is_released() {
     let host = batch([("n", integers(0..4))]);
-    let failures: [(fn() -> Result<DeviceBatch>, _); 2] = [
+    type Failure = fn() -> Result<DeviceBatch>;
+    let failures: [(Failure, _); 2] = [
         (|| exec_err!("no more"), "no more"),
         (|| panic!("a bug"), "a bug"),
     ];
