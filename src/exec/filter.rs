@@ -96,6 +96,10 @@ impl Operator for Filter {
         Flow::PerPartition
     }
 
+    fn works_row_by_row(&self) -> bool {
+        true
+    }
+
     fn modules(&self) -> Vec<&'static Module> {
         self.predicate.modules()
     }

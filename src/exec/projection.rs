@@ -48,6 +48,10 @@ impl Operator for Projection {
         Flow::PerPartition
     }
 
+    fn works_row_by_row(&self) -> bool {
+        true
+    }
+
     fn modules(&self) -> Vec<&'static Module> {
         Vec::from_iter(self.program.module())
     }

@@ -66,7 +66,7 @@ pub(super) fn saving(plan: &Plan) -> f64 {
 
 /// An estimate, before pruning: the files' sizes, times the share of the columns read in them, times
 /// the share of their rows that the limit lets through.
-fn bytes_to_read(scan: &Scan) -> f64 {
+pub(super) fn bytes_to_read(scan: &Scan) -> f64 {
     let (config, columns) = (scan.config(), scan.file_columns());
     let files = config.file_groups.iter().flat_map(|group| group.iter());
     let file_bytes: u64 = files.map(|file| file.effective_size()).sum();

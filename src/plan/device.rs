@@ -10,6 +10,7 @@ use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::physical_plan::ExecutionPlan;
 
 use super::placement::place_plan;
+use super::regroup::regroup_scans;
 use crate::exec::{GpuCustomExec, OperatorExec};
 use crate::options::{GpuMode, GpuOptions};
 
@@ -38,7 +39,7 @@ impl PhysicalOptimizerRule for GpuPlanRule {
         let is_placed = plan.exists(|node| Ok(node.is::<OperatorExec>()))?;
         let mut placed = Arc::clone(&plan);
         if options.mode != GpuMode::Off && !is_placed {
-            placed = place_plan(placed, &options)?;
+            placed = regroup_scans(place_plan(placed, &options)?)?;
         }
         if !Arc::ptr_eq(&placed, &plan) {
             placed = SanityCheckPlan::new().optimize(placed, config)?;

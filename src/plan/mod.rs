@@ -7,6 +7,7 @@ mod lift;
 mod lower;
 mod node;
 mod placement;
+mod regroup;
 mod statistics;
 
 pub use self::device::GpuPlanRule;

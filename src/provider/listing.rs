@@ -19,7 +19,9 @@ use bytes::Bytes;
 use datafusion::catalog::Session;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::datasource::file_format::parquet::ParquetFormatFactory;
-use datafusion::execution::cache::cache_manager::FileMetadataCache;
+use datafusion::execution::cache::cache_manager::{
+    DEFAULT_METADATA_CACHE_LIMIT, FileMetadataCache,
+};
 use datafusion::execution::object_store::ObjectStoreRegistry;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::execution::{SessionState, SessionStateBuilder};
@@ -41,6 +43,10 @@ use crate::format::parquet::footer::MetadataReads;
 use crate::format::read::{in_file, version};
 
 type StoreResult<T> = object_store::Result<T>;
+
+/// DataFusion's 50 MB do not hold the footer and page index of a 20 GB file, and parsing those takes
+/// longer than the GPU takes for a query.
+const METADATA_CACHE_BYTES: usize = 1 << 30;
 
 /// Which files the corrections apply to.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -64,6 +70,10 @@ pub fn checked_runtime(runtime: &RuntimeEnv, scope: Scope) -> Result<Arc<Runtime
     // Whoever sets a time to live has chosen how stale a listing may be.
     if caches.get_list_files_cache_ttl().is_none() {
         builder = builder.with_object_list_cache_limit(0);
+    }
+    if scope == Scope::Session && caches.get_metadata_cache_limit() == DEFAULT_METADATA_CACHE_LIMIT
+    {
+        builder = builder.with_metadata_cache_limit(METADATA_CACHE_BYTES);
     }
     let stores = CheckedStores {
         inner: Arc::clone(&runtime.object_store_registry),

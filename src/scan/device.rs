@@ -266,7 +266,7 @@ impl DeviceDecoder {
 }
 
 /// Starts `work` at once, and stops it if the result is dropped.
-fn in_task<T: Send + 'static>(
+pub(super) fn in_task<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> impl Future<Output = Result<T>> {
     let task = SpawnedTask::spawn(work);

@@ -35,10 +35,11 @@ use datafusion::physical_expr::projection::ProjectionExprs;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use itertools::Itertools;
 
 pub use self::device::DeviceDecoder;
+use self::device::in_task;
 use self::files::FileQueues;
 pub use self::metrics::ScanMetrics;
 use self::open::{OpenFile, Prune};
@@ -221,7 +222,14 @@ impl PartitionScan {
         };
         let this = Arc::clone(self);
         let opened = stream::iter(self.files(decoder))
-            .map(move |file| Arc::clone(&this).open_or_blame::<F>(file, decoder))
+            .map(move |file| {
+                let opening = Arc::clone(&this).open_or_blame::<F>(file, decoder);
+                // Pruning takes the host's time, and the device's scans have few partitions.
+                match decoder {
+                    Decoder::Device => in_task(opening).left_future(),
+                    Decoder::Host => opening.right_future(),
+                }
+            })
             .buffered(ahead)
             .try_filter_map(async |opened| Ok(opened))
             .boxed();

@@ -215,6 +215,12 @@ impl Plan {
 }
 
 impl Dense {
+    /// Each key's least and greatest value, unless one has only nulls.
+    pub(super) fn bounds(&self) -> Option<Vec<[i64; 2]>> {
+        let of = |axis: &Axis| Some([axis.least, axis.least + axis.span.checked_sub(1)? as i64]);
+        self.plan.axes.iter().map(of).collect()
+    }
+
     pub(super) fn places(&self) -> u64 {
         self.plan.places
     }

@@ -6,8 +6,10 @@
 mod dense;
 mod hashed;
 
+use arrow::array::{ArrayData, ArrayRef, make_array};
 use arrow::datatypes::DataType;
 use datafusion::common::{Result, assert_or_internal_err};
+use itertools::izip;
 
 use self::dense::{Dense, Plan};
 use self::hashed::Hashed;
@@ -108,6 +110,22 @@ impl Index {
 
     pub(crate) fn key_types(&self) -> impl Iterator<Item = &DataType> {
         self.keys.iter().map(DeviceArray::data_type)
+    }
+
+    /// Each key's least and greatest value, if they are integers and that is known already.
+    pub(crate) fn known_bounds(&self) -> Option<Vec<ArrayRef>> {
+        let Table::Dense(table) = &self.table else {
+            return None;
+        };
+        let both = izip!(self.key_types(), table.bounds()?);
+        let bounds = both.flat_map(|(data_type, bounds)| {
+            bounds.map(|bound| {
+                let bytes = &i128::from(bound).to_le_bytes()[..data_type.primitive_width()?];
+                let data = ArrayData::builder(data_type.clone()).len(1);
+                data.add_buffer(bytes.into()).build().ok().map(make_array)
+            })
+        });
+        bounds.collect()
     }
 
     /// Whether it has every key from its least to its greatest, and that is not just one.

@@ -15,6 +15,7 @@ use itertools::{Itertools, izip};
 
 use super::{Expr, Join};
 use crate::array::{DeviceArray, DeviceBatch};
+use crate::compute::group::Index;
 use crate::compute::reduce::{Reducer, reduce};
 use crate::device::Stream;
 use crate::exec::operator::Gate;
@@ -47,6 +48,7 @@ pub(super) fn publish(
     join: &Join,
     stream: &Stream,
     keys: &[DeviceArray],
+    index: &Index,
     rows: usize,
 ) -> Result<()> {
     let Some(filter) = &join.dynamic_filter else {
@@ -59,9 +61,14 @@ pub(super) fn publish(
         reducers.extend([(Reducer::Min, Some(key)), (Reducer::Max, Some(key))]);
         comparisons.extend([(probe_key, GtEq), (probe_key, LtEq)]);
     }
-    let bounds = DeviceBatch::unnamed(stream, reduce(stream, &reducers, rows, None)?, 1)?;
-    let bounds = bounds.download_on(stream, 1)?;
-    let terms = izip!(comparisons, bounds[0].columns()).map(|((key, op), bound)| {
+    let bounds = match index.known_bounds() {
+        Some(bounds) => bounds,
+        None => {
+            let bounds = DeviceBatch::unnamed(stream, reduce(stream, &reducers, rows, None)?, 1)?;
+            bounds.download_on(stream, 1)?[0].columns().to_vec()
+        }
+    };
+    let terms = izip!(comparisons, &bounds).map(|((key, op), bound)| {
         let bound = ScalarValue::try_from_array(bound, 0);
         bound.map(|bound| Arc::new(BinaryExpr::new(Arc::clone(key), op, lit(bound))) as Expr)
     });

@@ -71,7 +71,7 @@ impl Table {
         let index = Arc::new(Index::try_new(stream, &keys, count)?);
         let groups = &index.groups;
         if publishes {
-            bounds::publish(&join, stream, &keys, count)?;
+            bounds::publish(&join, stream, &keys, &index, count)?;
         }
         let makes_pairs = join.residual.is_some() || join.only_side().is_none();
         let flags = if join.residual.is_some() {

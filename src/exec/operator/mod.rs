@@ -49,6 +49,11 @@ pub(crate) trait Operator: Send + Sync + 'static {
 
     fn flow(&self) -> Flow;
 
+    /// Whether it gives the same rows however its input is cut into partitions.
+    fn works_row_by_row(&self) -> bool {
+        false
+    }
+
     /// The kernels that it usually needs, so that a query's are compiled side by side.
     fn modules(&self) -> Vec<&'static Module>;
 
@@ -84,6 +89,10 @@ impl OperatorExec {
             ordinal,
             metrics: ExecutionPlanMetricsSet::new(),
         }
+    }
+
+    pub(crate) fn works_row_by_row(&self) -> bool {
+        self.operator.works_row_by_row()
     }
 
     pub(crate) fn flow(&self) -> Flow {

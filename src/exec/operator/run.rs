@@ -158,7 +158,7 @@ impl Run {
         });
         // A filtered batch may hold on to all the pages that its strings were decoded in.
         let most = (self.share.lanes() + 1).min(MOST_COALESCED);
-        let enough = self.batch_rows() / MOST_COALESCED;
+        let enough = self.batch_rows() / 4;
         let groups = coalesce(pieces.try_flatten().boxed(), enough, most);
         self.each(groups, move |run, stream, group| {
             let batch = concat(stream, &group[0].schema(), &group)?;

@@ -14,6 +14,7 @@ macro_rules! alone {
     };
 }
 
+mod cache;
 mod faults;
 mod service;
 mod spilling;
