@@ -141,6 +141,7 @@ impl Cache {
         found.boxed()
     }
 
+    #[expect(clippy::result_large_err, reason = "it is what `coalesce` takes")]
     fn spans<F: Prune>(
         self: Arc<Self>,
         file: Arc<OpenFile>,

@@ -57,8 +57,8 @@ async fn a_table_larger_than_the_cache_keeps_one_part_there() {
 
 async fn the_cache_gives_way_to_a_query() {
     let (ctx, folder) = session().await;
-    set_limit(&ctx, 900 << 10).await;
-    run(&ctx, "set gpu.cache_size = '900K'").await;
+    set_limit(&ctx, 400 << 10).await;
+    run(&ctx, "set gpu.cache_size = '400K'").await;
     let device = gpu::device();
     run(&ctx, "select sum(n) from t").await;
     let filled = device.cached_bytes();
@@ -69,5 +69,5 @@ async fn the_cache_gives_way_to_a_query() {
     let sql = "select count(*) from t l join t r using (n)";
     assert_eq!(answer(&other, sql).await, ROWS.to_string());
     assert!(device.cached_bytes() < filled);
-    assert!(device.take_memory_use().peak <= 900 << 10);
+    assert!(device.take_memory_use().peak <= 400 << 10);
 }
