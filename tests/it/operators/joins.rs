@@ -160,3 +160,28 @@ async fn the_build_side_sifts_the_rows_of_scans_further_down() {
         }
     }
 }
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn no_row_is_sifted_out_that_an_operator_in_between_needs() {
+    let both = Both::new(28, 600).await;
+    let few = "select n from u where id % 12 = 0";
+    for between in [
+        "select n, id from t ORDER BY id limit 90",
+        "select n, id from t ORDER BY n desc, id limit 400 offset 50",
+        "select k as id, max(n) as n from t group by k, tiny",
+        "select id as n, n as id from t",
+        "select b.n, a.id from t a left join t b on a.id = b.id + 1",
+        "select a.n, b.id from t a left join t b on a.n = b.id",
+        "select a.n, b.n as id from t a full join t b on a.id = b.id + 7",
+        "select coalesce(b.n, 0) n, a.id from t a left join t b on a.id = b.id + 1",
+        "select a.n, a.id from t a where not exists (select 1 from t b where b.id = a.id + 1 and b.n < 0)",
+        "select n, id from t where id not in (select n from t where n is not null)",
+        "select n, (select count(*) from t b where b.k = a.k) id from t a",
+    ] {
+        for join in ["join", "left join", "left anti join"] {
+            let sql = format!("select * from ({few}) l {join} ({between}) r on l.n = r.n");
+            both.same_rows(&sql).await;
+        }
+    }
+}

@@ -278,8 +278,9 @@ async fn inputs_are_pulled_on_demand_and_let_go_with_the_last_output() {
         fast.next().await.unwrap().unwrap();
     }
     rest().await;
-    // A piece comes as about four batches, one more is fetched ahead, and both inputs answer.
-    assert!((3..=8).contains(&pulled.load(SeqCst)), "{pulled:?}");
+    // A piece comes as about four batches, one more is fetched ahead, and both inputs answer. Each
+    // also has three more uploads under way.
+    assert!((3..=8 + 2 * 3).contains(&pulled.load(SeqCst)), "{pulled:?}");
     drop(fast);
     for _ in 0..50 {
         slow.next().await.unwrap().unwrap();

@@ -82,7 +82,10 @@ async fn every_way_to_register_gives_our_scan(side: Side) {
         .await;
         assert_eq!(ran.rows(), ["1155"]);
         assert_eq!(ran.metric(side.pages_decoded()), 1, "{}", ran.explain());
-        assert_mentions(&ran.explain(), &["3 groups", "predicate="]);
+        assert_mentions(&ran.explain(), &["predicate="]);
+        // Under a device's aggregate, so small a scan has one partition.
+        let alone = run(&ctx, "select id from t where id between 110 and 119").await;
+        assert_mentions(&alone.explain(), &["3 groups"]);
     }
 }
 

@@ -256,6 +256,8 @@ async fn partitions_share_a_file_and_limits_cut_it(side: Side) {
     create(&ctx, &folder.path("")).await;
     let ran = run(&ctx, "select count(n + 1), sum(n) from t").await;
     assert_eq!(ran.rows(), [format!("{rows},{}", rows * (rows - 1) / 2)]);
+    let ran = run(&ctx, "select n from t where n % 500000 = 0").await;
+    assert_eq!(ran.rows().len(), 3);
     let scan = ran.scans().remove(0);
     assert_eq!(scan.properties().partitioning.partition_count(), 3);
     let on_host = scan.downcast_ref::<GpuScanExec>().unwrap().host_reason();
