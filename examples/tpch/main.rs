@@ -67,6 +67,9 @@ struct Args {
     /// Print each query's plan, with its metrics
     #[arg(long)]
     analyze: bool,
+    /// Write the sums to this file, as benches/report.py reads them
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
     /// Run the queries on so many worker processes instead, each with the options of --set
     #[cfg(feature = "distributed")]
     #[arg(long)]
@@ -156,6 +159,10 @@ async fn run(args: Args) -> Result<()> {
         report.print_plans();
     }
     report.print();
+    if let Some(file) = &args.record {
+        let suppliers = stock.table("supplier").await?.count().await?;
+        std::fs::write(file, report.sums(suppliers as f64 / 10_000.0))?;
+    }
     match report.pages_on_host() {
         pages @ 1.. if args.verify && args.mode == GpuMode::Force => {
             exec_err!("{pages} pages were decoded on the host")

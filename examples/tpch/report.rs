@@ -49,24 +49,13 @@ impl Report {
     pub fn print(&self) {
         println!("                            from files          resident");
         println!("query     off ms  first ms        ms  gain        ms  gain  ran on");
-        let mut totals = [0.0; 4];
         for (index, number) in self.numbers.iter().enumerate() {
             let of = |pass| self.timing(pass, index);
-            let median = |pass| of(pass).map(|timing| timing.median.time);
-            let first = of(Pass::Files).map(|timing| timing.first);
-            let times = [
-                median(Pass::Off),
-                first,
-                median(Pass::Files),
-                median(Pass::Resident),
-            ];
-            let times = times.map(|time| time.unwrap_or_default().as_secs_f64() * 1e3);
             let last = of(Pass::Files).or(of(Pass::Resident));
-            let place = last.map_or("", |timing| place(&timing.median));
-            print_row(&number.to_string(), times, place);
-            totals = std::array::from_fn(|column| totals[column] + times[column]);
+            let place = last.map_or("", |timing| timing.median.place());
+            print_row(&number.to_string(), self.times(index), place);
         }
-        print_row("all", totals, "\n");
+        print_row("all", self.totals(), "\n");
 
         if let [(Pass::Off, _), _, ..] = self.passes[..] {
             println!("Every result equals stock DataFusion's.");
@@ -84,6 +73,37 @@ impl Report {
         }
     }
 
+    /// A line for each column that was timed.
+    pub fn sums(&self, scale: f64) -> String {
+        let ours = env!("CARGO_PKG_NAME");
+        let engines = ["stock DataFusion", ours, ours, ours];
+        let sums = izip!(
+            ["off", "first", "files", "resident"],
+            self.totals(),
+            engines
+        );
+        sums.filter(|(_, ms, _)| *ms > 0.0)
+            .map(|(case, ms, engine)| format!("tpch/sf{scale}/{case}\t{ms:.0}\t{engine}\n"))
+            .collect()
+    }
+
+    /// One query's columns, in ms.
+    fn times(&self, index: usize) -> [f64; 4] {
+        let median = |pass| self.timing(pass, index).map(|timing| timing.median.time);
+        let times = [
+            median(Pass::Off),
+            self.timing(Pass::Files, index).map(|timing| timing.first),
+            median(Pass::Files),
+            median(Pass::Resident),
+        ];
+        times.map(|time| time.unwrap_or_default().as_secs_f64() * 1e3)
+    }
+
+    fn totals(&self) -> [f64; 4] {
+        let rows = || (0..self.numbers.len()).map(|index| self.times(index));
+        std::array::from_fn(|column| rows().map(|times| times[column]).sum())
+    }
+
     fn timing(&self, pass: Pass, index: usize) -> Option<&Timing> {
         let (_, timings) = self.passes.iter().find(|(known, _)| *known == pass)?;
         timings.get(index)
@@ -93,15 +113,6 @@ impl Report {
     fn outcomes(&self) -> impl Iterator<Item = &Outcome> {
         let passes = self.passes.iter().filter(|(pass, _)| *pass != Pass::Off);
         passes.flat_map(|(_, timings)| timings.iter().map(|timing| &timing.median))
-    }
-}
-
-fn place(outcome: &Outcome) -> &'static str {
-    let on_host = outcome.scans_on_host.len() + outcome.operators_on_host.len();
-    match (outcome.scans_on_device, on_host) {
-        (0, _) => "host",
-        (_, 0) => "GPU",
-        _ => "GPU and host",
     }
 }
 

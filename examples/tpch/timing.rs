@@ -1,6 +1,6 @@
 //! Times each query of one pass, behind a progress bar.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::ValueEnum;
 use datafusion::common::exec_err;
@@ -10,9 +10,6 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Pass;
 use crate::queries::{Outcome, QUERIES, run};
-
-/// How long to wait for `auto` to start the GPU and compile a query's kernels in the background.
-const MOST_WARMING: Duration = Duration::from_secs(30);
 
 pub struct Timing {
     pub first: Duration,
@@ -47,11 +44,7 @@ pub async fn time_all(
 /// Fails unless all the runs give the same rows.
 async fn time(ctx: &SessionContext, sql: &str, runs: u16) -> Result<Timing> {
     let first = run(ctx, sql).await?;
-    let is_warming = |run: &Outcome| run.scans_on_host.iter().any(|why| why.contains("pay for"));
-    let (start, mut was_warming) = (Instant::now(), is_warming(&first));
-    while was_warming && start.elapsed() < MOST_WARMING {
-        was_warming = is_warming(&run(ctx, sql).await?);
-    }
+    first.wait_until_warm(async || run(ctx, sql).await).await?;
     let mut later = Vec::new();
     for _ in 0..runs {
         later.push(run(ctx, sql).await?);

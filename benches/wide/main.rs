@@ -1,0 +1,285 @@
+//! Times the queries of sql/wide through each interface, beside stock DataFusion, and fails unless
+//! their results agree. Prints `SET/QUERY/INTERFACE/ENGINE<TAB>ms<TAB>remarks`, for report.py.
+
+#[path = "../../examples/tpch/outcome.rs"]
+#[allow(dead_code, reason = "the counts of pages are not shown")]
+mod outcome;
+mod queries;
+#[path = "../support/mod.rs"]
+mod support;
+mod tables;
+mod values;
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use clap::{Parser, ValueEnum};
+use datafusion::common::{Result, exec_err};
+use datafusion::physical_plan::execute_stream;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_cuda::{Device, DeviceDataFrame, GpuOptions, WithGpu};
+use futures::TryStreamExt;
+use itertools::{Itertools, izip};
+
+use self::outcome::Outcome;
+use self::queries::Query;
+use self::support::{Cases, print_case};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A larger result is compared by its number of rows, and is not printed by a shell.
+const MOST_KEPT_ROWS: usize = 20_000;
+/// Short queries are run more often, until they have taken this long.
+const LEAST_TIME: Duration = Duration::from_millis(200);
+
+#[derive(Parser)]
+struct Arguments {
+    /// Only the queries with one of these in their names; `*` matches anything.
+    queries: Vec<String>,
+    /// Where the tables are kept. Those already there are used, whatever their size.
+    #[arg(long, default_value = "target/wide")]
+    folder: PathBuf,
+    /// The rows of the largest tables [default: 100,000,000 with a GPU, 2,000,000 without]
+    #[arg(long)]
+    rows: Option<usize>,
+    /// How often at least each case is timed, after a warm-up.
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "sql")]
+    through: Vec<Interface>,
+    /// Cargo adds this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Interface {
+    /// Registered tables, to the last row on the host
+    Sql,
+    /// The same, but each run opens its tables with `read_parquet`
+    Frame,
+    /// `execute_on_device`, to the last row on the device
+    Device,
+    /// A new process of the shell, from its start to its end
+    Shell,
+    /// The same with no kernel cached on disk
+    Cold,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Engine {
+    /// DataFusion alone or, in the shell, `gpu.mode = off`.
+    Stock,
+    /// `auto`, with the device cache off.
+    Files,
+    Resident,
+}
+
+/// One query through one interface of one engine.
+struct Case<'a> {
+    arguments: &'a Arguments,
+    query: &'a Query,
+    interface: Interface,
+    engine: Engine,
+    ctx: SessionContext,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let has_gpu = Device::probe(0).is_ok();
+    let rows = if has_gpu { 100_000_000 } else { 2_000_000 };
+    tables::generate(&arguments.folder, arguments.rows.unwrap_or(rows))?;
+    let wanted = Cases::new(arguments.queries.clone());
+    for query in Query::all().filter(|query| wanted.wants(&query.name)) {
+        let stock = Case::try_new(&arguments, &query, Interface::Sql, Engine::Stock).await?;
+        let expected = stock.run().await?;
+        for &interface in &arguments.through {
+            let engines: &[_] = match interface {
+                Interface::Device if !has_gpu => continue,
+                Interface::Shell | Interface::Cold if expected.0 > MOST_KEPT_ROWS => continue,
+                Interface::Sql | Interface::Frame | Interface::Device if has_gpu => {
+                    &[Engine::Stock, Engine::Files, Engine::Resident]
+                }
+                _ => &[Engine::Stock, Engine::Files],
+            };
+            let mut cases = Vec::new();
+            for &engine in engines {
+                cases.push(Case::try_new(&arguments, &query, interface, engine).await?);
+            }
+            time_in_turn(&cases, &expected, arguments.runs).await?;
+        }
+        if has_gpu {
+            Device::get(0).await?.clear_cache();
+        }
+    }
+    Ok(())
+}
+
+/// Engines take turns, so that a busy moment of the machine slows them alike.
+async fn time_in_turn(cases: &[Case<'_>], expected: &(usize, Outcome), runs: u16) -> Result<()> {
+    let mut remarks = Vec::new();
+    for case in cases {
+        remarks.push(case.warm_up(expected).await?);
+    }
+    let mut times = vec![Vec::new(); cases.len()];
+    while times[0].len() < runs.into() || times[0].iter().sum::<Duration>() < LEAST_TIME {
+        for (case, times) in izip!(cases, &mut times) {
+            times.push(case.run().await?.1.time);
+        }
+    }
+    for (case, mut times, remark) in izip!(cases, times, remarks) {
+        times.sort();
+        let ms = times[times.len() / 2].as_secs_f64() * 1e3;
+        print_case(&case.name(), ms, remark);
+    }
+    Ok(())
+}
+
+impl<'a> Case<'a> {
+    async fn try_new(
+        arguments: &'a Arguments,
+        query: &'a Query,
+        interface: Interface,
+        engine: Engine,
+    ) -> Result<Self> {
+        let mut options = GpuOptions::default();
+        options.cache_size = (engine == Engine::Files).then_some(0);
+        let config = SessionConfig::new().with_option_extension(options);
+        let ctx = match engine {
+            Engine::Stock => SessionContext::new(),
+            _ => SessionContext::new_with_config(config).with_gpu()?,
+        };
+        let case = Self {
+            arguments,
+            query,
+            interface,
+            engine,
+            ctx,
+        };
+        for statement in case.table_statements() {
+            case.ctx.sql(&statement).await?;
+        }
+        Ok(case)
+    }
+
+    fn name(&self) -> String {
+        format!("{}/{:?}/{:?}", self.query.name, self.interface, self.engine).to_lowercase()
+    }
+
+    fn path(&self, table: &str) -> String {
+        let path = tables::path(&self.arguments.folder, table);
+        path.display().to_string()
+    }
+
+    fn table_statements(&self) -> impl Iterator<Item = String> {
+        self.query.tables().map(|table| {
+            let path = self.path(table).replace('\'', "''");
+            format!("create external table {table} stored as parquet location '{path}'")
+        })
+    }
+
+    /// Checks the result, waits for what `auto` does in the background, and says where it ran.
+    async fn warm_up(&self, (rows, expected): &(usize, Outcome)) -> Result<String> {
+        let (_, first) = self.run().await?;
+        let mut remark = format!("first {:.1} ms", first.time.as_secs_f64() * 1e3);
+        if first.plan.is_none() {
+            return Ok(remark);
+        }
+        first
+            .wait_until_warm(async || Ok(self.run().await?.1))
+            .await?;
+        let (own_rows, own) = self.run().await?;
+        if own_rows != *rows || self.query.is_determined() && !own.has_same_rows(expected) {
+            return exec_err!("{} does not give stock DataFusion's rows", self.name());
+        }
+        if self.engine != Engine::Stock {
+            let reasons = own.scans_on_host.iter().chain(&own.operators_on_host);
+            let reasons = reasons.unique().map(|it| it.replace('\n', " "));
+            remark = [remark, own.place().into()]
+                .into_iter()
+                .chain(reasons)
+                .join("; ");
+        }
+        Ok(remark)
+    }
+
+    /// The number of rows, and the rest of what is known of one run.
+    async fn run(&self) -> Result<(usize, Outcome)> {
+        let start = Instant::now();
+        match (self.interface, self.engine) {
+            (Interface::Shell | Interface::Cold, _) => self.in_shell()?,
+            (Interface::Device, Engine::Files | Engine::Resident) => {
+                let batches = self.ctx.sql(self.query.sql).await?.execute_on_device();
+                batches.await?.try_for_each(async |_| Ok(())).await?;
+            }
+            _ => return self.to_host().await,
+        }
+        let time = start.elapsed();
+        Ok((
+            0,
+            Outcome {
+                time,
+                ..Outcome::default()
+            },
+        ))
+    }
+
+    async fn to_host(&self) -> Result<(usize, Outcome)> {
+        let (ctx, start) = (&self.ctx, Instant::now());
+        if self.interface == Interface::Frame {
+            for table in self.query.tables() {
+                let frame = ctx
+                    .read_parquet(self.path(table), Default::default())
+                    .await?;
+                ctx.deregister_table(table)?;
+                ctx.register_table(table, frame.into_view())?;
+            }
+        }
+        let plan = ctx
+            .sql(self.query.sql)
+            .await?
+            .create_physical_plan()
+            .await?;
+        let mut batches = execute_stream(Arc::clone(&plan), ctx.task_ctx())?;
+        let (mut rows, mut kept) = (0, Vec::new());
+        while let Some(batch) = batches.try_next().await? {
+            rows += batch.num_rows();
+            kept.push(batch);
+            if rows > MOST_KEPT_ROWS {
+                kept.clear();
+            }
+        }
+        Ok((rows, Outcome::try_new(plan, &kept, start.elapsed())?))
+    }
+
+    fn in_shell(&self) -> Result<()> {
+        let mut shell = Command::new(env!("CARGO_BIN_EXE_datafusion-cuda"));
+        let empty = tempfile::tempdir()?;
+        if self.interface == Interface::Cold {
+            shell.env("XDG_CACHE_HOME", empty.path());
+        }
+        let mode = if self.engine == Engine::Stock {
+            "off"
+        } else {
+            "auto"
+        };
+        let shell = shell
+            .args([
+                "-q",
+                "--format",
+                "csv",
+                "-c",
+                &format!("set gpu.mode = {mode}"),
+            ])
+            .args(self.table_statements())
+            .arg(self.query.sql);
+        match shell.stdout(Stdio::null()).status()?.success() {
+            true => Ok(()),
+            false => exec_err!("{} failed", self.name()),
+        }
+    }
+}
