@@ -10,13 +10,13 @@ pub use crate::device::{
     Arena, DeviceBuffer, Grid, Header, Kernel, Lender, Module, Nvrtc, Ptr, Report, Stream,
 };
 pub use crate::exec::{DeviceBatchStream, MODULES, download, execute_on_device, output_device};
+pub use crate::format::errors::catch_damage;
 pub use crate::format::parquet::Parquet;
 pub use crate::format::parquet::decode::{
     Fetched, LocatedSelection, OpenSelection, Piece, check_pages,
 };
 pub use crate::format::parquet::footer::{Footers, parse_footer, reader_metadata};
 pub use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
-pub use crate::format::read::catch_damage;
 pub use crate::format::selection::Selection;
 pub use crate::format::storage::MergedGap;
 #[cfg(feature = "vortex")]

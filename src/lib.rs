@@ -53,10 +53,27 @@ pub use plan::{GpuPlanRule, ProvenStatisticsRule};
 pub use provider::GpuTableProvider;
 pub use session::{GpuTableRule, WithGpu};
 
+/// The manual's samples.
 #[cfg(doctest)]
-#[doc = include_str!("../docs/embedding.md")]
-struct EmbeddingPage;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
 
-#[cfg(all(doctest, feature = "distributed"))]
-#[doc = include_str!("../docs/clusters.md")]
-struct ClustersPage;
+    #[cfg(feature = "distributed")]
+    #[doc = include_str!("../docs/clusters.md")]
+    struct Clusters;
+
+    #[doc = include_str!("../docs/embedding.md")]
+    struct Embedding;
+
+    #[doc = include_str!("../docs/options.md")]
+    struct Options;
+
+    #[doc = include_str!("../docs/partition.md")]
+    struct Partition;
+
+    // The shell brings object_store's S3 client.
+    #[cfg(feature = "cli")]
+    #[doc = include_str!("../docs/storage.md")]
+    struct Storage;
+}

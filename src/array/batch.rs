@@ -6,20 +6,19 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::{Result, exec_err};
-use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use itertools::Itertools;
 
 use super::download::{self, Downloaded};
 use super::{DeviceArray, upload};
 use crate::device::{Device, Stream};
 
-/// About how much is brought to the host at a time. Each column takes a transfer, which should be
-/// large; but the less there is in all, the more of it the reader finds in its cache.
-const COLUMN_DOWNLOAD_BYTES: usize = 1 << 20;
-const MOST_DOWNLOAD_BYTES: usize = 16 << 20;
+/// About how much is brought to the host at a time. The less, the more of it the reader finds in its
+/// cache. But each column takes a transfer, and a small one costs as much as a quarter of a megabyte.
+const DOWNLOAD_BYTES: usize = 16 << 20;
+const COLUMN_DOWNLOAD_BYTES: Range<usize> = 256 << 10..1 << 20;
 const ROWS_PER_THREAD: usize = 1 << 18;
-const ROW_TOO_LARGE: &str = "One row holds more than 2 GiB of strings in one column";
 
 /// Columns of equal length on one device: the counterpart of a [`RecordBatch`].
 #[derive(Clone, Debug)]
@@ -156,7 +155,7 @@ impl DeviceBatch {
     }
 
     /// Brings the rows to the host, as batches of at most `batch_size` rows that each own their
-    /// memory. Only a few megabytes are fetched ahead of the reader.
+    /// memory. At most about two megabytes a column are fetched ahead of the reader.
     pub fn download(self, batch_size: usize) -> BoxStream<'static, Result<RecordBatch>> {
         let (rows, batch_size) = (self.num_rows, batch_size.max(1));
         let bytes: usize = self
@@ -164,7 +163,9 @@ impl DeviceBatch {
             .iter()
             .map(DeviceArray::approximate_bytes)
             .sum();
-        let at_a_time = MOST_DOWNLOAD_BYTES.min(COLUMN_DOWNLOAD_BYTES * (self.columns.len() + 1));
+        let Range { start, end } = COLUMN_DOWNLOAD_BYTES;
+        let transfers = self.columns.len() + 1;
+        let at_a_time = DOWNLOAD_BYTES.clamp(start * transfers, end * transfers);
         let window = rows.div_ceil(bytes.div_ceil(at_a_time).max(1));
         let window = window
             .max(1)
@@ -182,18 +183,12 @@ impl DeviceBatch {
         stream: &Stream,
         batch_size: usize,
     ) -> Result<Vec<RecordBatch>> {
-        let rows = self.num_rows;
-        match download::rows(stream, self, 0..rows, batch_size)? {
+        match download::rows(stream, self, 0..self.num_rows, batch_size)? {
             Downloaded::Batches(batches) => Ok(batches),
-            Downloaded::TooLarge if rows == 1 => exec_err!("{ROW_TOO_LARGE}"),
             Downloaded::TooLarge => {
-                let halves = [
-                    self.slice(0, rows / 2),
-                    self.slice(rows / 2, rows - rows / 2),
-                ];
-                let halves = halves
-                    .iter()
-                    .map(|half| half.download_on(stream, batch_size));
+                let half = |rows: Range<usize>| self.slice(rows.start, rows.len());
+                let halves = halve(0..self.num_rows)?.into_iter().map(half);
+                let halves = halves.map(|half| half.download_on(stream, batch_size));
                 halves.flatten_ok().collect()
             }
         }
@@ -235,25 +230,21 @@ impl DeviceBatch {
             async move {
                 let (job, wanted) = (batch.clone(), rows.clone());
                 let run = move |stream: &Stream| download::rows(stream, &job, wanted, batch_size);
-                let only = |result| stream::iter([result]).boxed();
-                match batch.device.run(run).await {
-                    Ok(Downloaded::Batches(batches)) => stream::iter(batches).map(Ok).boxed(),
-                    Ok(Downloaded::TooLarge) if rows.len() == 1 => {
-                        only(exec_err!("{ROW_TOO_LARGE}"))
-                    }
-                    Ok(Downloaded::TooLarge) => {
-                        let middle = rows.start.midpoint(rows.end);
-                        let halves = vec![rows.start..middle, middle..rows.end];
-                        batch.download_windows(halves, batch_size, 1)
-                    }
-                    Err(error) => only(Err(error)),
-                }
+                Result::<_>::Ok(match batch.device.run(run).await? {
+                    Downloaded::Batches(batches) => stream::iter(batches).map(Ok).boxed(),
+                    Downloaded::TooLarge => batch.download_windows(halve(rows)?, batch_size, 1),
+                })
             }
         };
-        stream::iter(windows)
-            .map(fetch)
-            .buffered(ahead)
-            .flatten()
-            .boxed()
+        let windows = stream::iter(windows).map(fetch);
+        windows.buffered(ahead).try_flatten().boxed()
+    }
+}
+
+/// The halves of `rows`, which have too much text for one download.
+fn halve(rows: Range<usize>) -> Result<Vec<Range<usize>>> {
+    match rows.start.midpoint(rows.end) {
+        _ if rows.len() == 1 => exec_err!("One row holds more than 2 GiB of strings in one column"),
+        middle => Ok(vec![rows.start..middle, middle..rows.end]),
     }
 }

@@ -14,7 +14,7 @@ use datafusion::datasource::source::DataSourceExec;
 
 use super::Plan;
 use crate::plan::files_of;
-use crate::scan::Scan;
+use crate::scan::{KnownFooter, Scan};
 
 /// `plan` ready to be encoded. Fails if a scan has more that the encoding would drop.
 pub(super) fn pack(plan: Plan) -> Result<Plan> {
@@ -24,15 +24,16 @@ pub(super) fn pack(plan: Plan) -> Result<Plan> {
             config.file_groups.iter().flat_map(FileGroup::iter),
         );
         let is_ours = Scan::new(config).is_some();
+        // A footer is only for the planner.
+        let has_extension = |file: &PartitionedFile| {
+            file.extensions.len() > usize::from(file.extensions.contains::<KnownFooter>())
+        };
         let lost = [
             (
                 source.is::<ParquetSource>() && !is_ours,
                 "its own reader or keys",
             ),
-            (
-                files.any(|file| !file.extensions.is_empty()),
-                "a selection of rows",
-            ),
+            (files.any(has_extension), "a selection of rows"),
             (
                 config.expr_adapter_factory.is_some(),
                 "an expression adapter",

@@ -6,10 +6,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use datafusion::common::Result;
-use datafusion::common::runtime::SpawnedTask;
 use tokio::sync::Semaphore;
 
-use super::{Device, Share, Stream, is_too_large, join, off_runtime, probe};
+use super::{Device, Share, Stream, in_task, is_too_large, off_workers, probe};
 
 /// Each takes a thread, pinned memory and its scratch, and more would not make the card faster.
 const MOST_JOBS: usize = 32;
@@ -64,7 +63,7 @@ impl Device {
             (Arc::clone(self), Arc::clone(&self.jobs.slots), Arc::new(()));
         let interest = Some(Arc::downgrade(&wanted));
         let start = move |slot| {
-            off_runtime(move || {
+            off_workers(move || {
                 let _slot = slot;
                 device.run_here(Owner { share, interest }, job)
             })
@@ -72,10 +71,7 @@ impl Device {
         match Arc::clone(&slots).try_acquire_owned() {
             Ok(slot) => start(Some(slot)).await,
             // A task, so that a reader who pauses does not sit on a slot.
-            Err(_) => {
-                let queued = async move { start(slots.acquire_owned().await.ok()).await };
-                join(SpawnedTask::spawn(queued)).await?
-            }
+            Err(_) => in_task(async move { start(slots.acquire_owned().await.ok()).await }).await,
         }
     }
 

@@ -28,7 +28,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result};
 use parking_lot::Mutex;
 
@@ -46,7 +45,7 @@ pub(crate) use share::{Grant, Share};
 pub(crate) use shared::shared;
 pub use shared::{Array, Ptr, Report};
 pub use stream::{Grid, Stream};
-pub(crate) use tasks::{is_too_large, join};
+pub(crate) use tasks::{in_task, is_too_large, join, off_workers};
 pub(crate) use transfer::MODULE as TRANSFER_MODULE;
 
 use driver::Context;
@@ -77,7 +76,7 @@ impl Device {
     pub async fn get(ordinal: usize) -> Result<Arc<Self>> {
         match Self::started(ordinal) {
             Some(device) => Ok(device),
-            None => off_runtime(move || Self::get_blocking(ordinal)).await,
+            None => off_workers(move || Self::get_blocking(ordinal)).await,
         }
     }
 
@@ -186,10 +185,4 @@ impl fmt::Debug for Device {
             .field(&self.attributes.name)
             .finish()
     }
-}
-
-async fn off_runtime<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    join(SpawnedTask::spawn_blocking(work)).await?
 }

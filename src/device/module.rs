@@ -237,7 +237,7 @@ impl Device {
             return Ok(());
         }
         let device = Arc::clone(self);
-        super::off_runtime(move || device.load_modules(&modules)).await
+        super::off_workers(move || device.load_modules(&modules)).await
     }
 
     pub(super) fn function(&self, kernel: Kernel) -> Result<sys::CUfunction> {

@@ -9,11 +9,9 @@ use datafusion::common::{Result, assert_eq_or_internal_err, exec_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExpr};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
-use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::repartition::RepartitionExec;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
 };
@@ -198,9 +196,7 @@ impl ExecutionPlan for GpuCustomExec {
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
         let batches = self.execute_on_device(partition, Arc::clone(&context))?;
-        let batches = download(self, batches, &context);
-        let batches = RecordBatchStreamAdapter::new(self.schema(), batches);
-        Ok(Box::pin(cooperative(batches)))
+        Ok(download(self, batches, &context))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

@@ -17,12 +17,14 @@ mod sieve;
 mod sort;
 mod spill;
 mod to_host;
+mod union;
 
 use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -40,8 +42,10 @@ pub(crate) use self::projection::Projection;
 pub use self::scan::{GpuScanExec, Placement};
 pub(crate) use self::sort::Sort;
 pub(crate) use self::to_host::GpuToHostExec;
+pub(crate) use self::union::Union;
 use crate::array::DeviceBatch;
 use crate::device::Device;
+use crate::format::HostBatches;
 
 /// The host makes its next batches while earlier ones are on their way.
 const UPLOADS_IN_FLIGHT: usize = 4;
@@ -109,6 +113,11 @@ pub fn download(
 ) -> SendableRecordBatchStream {
     let batch_size = context.session_config().batch_size();
     let downloaded = batches.map_ok(move |batch| batch.download(batch_size));
-    let stream = RecordBatchStreamAdapter::new(plan.schema(), downloaded.try_flatten());
-    Box::pin(stream)
+    output_of(plan, downloaded.try_flatten().boxed())
+}
+
+/// `batches` as what `plan`'s `execute` gives. It yields to other tasks, as a leaf's should.
+fn output_of(plan: &dyn ExecutionPlan, batches: HostBatches) -> SendableRecordBatchStream {
+    let batches = RecordBatchStreamAdapter::new(plan.schema(), batches);
+    Box::pin(cooperative(batches))
 }

@@ -10,7 +10,6 @@ use datafusion::datasource::physical_plan::FileScanConfig;
 use datafusion::datasource::source::{DataSource, DataSourceExec};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{PhysicalExpr, PhysicalSortExpr};
-use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::filter_pushdown::{
     ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation,
 };
@@ -18,7 +17,6 @@ use datafusion::physical_plan::metrics::{
     BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet, RecordOutput,
 };
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, SortOrderPushdownResult,
     StatisticsArgs,
@@ -215,8 +213,7 @@ impl ExecutionPlan for GpuScanExec {
         };
         let baseline = BaselineMetrics::new(&self.metrics, partition);
         let batches = batches.map_ok(move |batch| batch.record_output(&baseline));
-        let stream = RecordBatchStreamAdapter::new(self.schema(), batches);
-        Ok(Box::pin(cooperative(stream)))
+        Ok(super::output_of(self, batches.boxed()))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use arrow::ffi::FFI_ArrowSchema;
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err, exec_err};
 use futures::executor::block_on;
 use futures::stream::{self, BoxStream};
@@ -16,7 +15,7 @@ use tokio::runtime::Handle;
 use super::import::{ImportedType, check_device_type};
 use super::{ArrowDeviceArray, CUDA};
 use crate::array::DeviceBatches;
-use crate::device::{Device, is_too_large, join};
+use crate::device::{Device, is_too_large, off_workers};
 
 const EIO: c_int = 5;
 const ENOMEM: c_int = 12;
@@ -124,7 +123,7 @@ impl DeviceBatches {
             let schema = stream.call(stream.get_schema, FFI_ArrowSchema::empty())?;
             Ok((ImportedType::try_new(&schema)?, stream))
         };
-        let opened = join(SpawnedTask::spawn_blocking(open)).await?;
+        let opened = off_workers(open).await;
         let (imported_type, stream) = opened.map_err(|error| error.context(CANNOT_IMPORT))?;
 
         let arrays = stream::try_unfold(stream, async |mut stream| {
@@ -132,7 +131,7 @@ impl DeviceBatches {
                 let array = stream.call(stream.get_next, ArrowDeviceArray::empty())?;
                 Ok((!array.array.is_released()).then_some((array, stream)))
             };
-            join(SpawnedTask::spawn_blocking(next)).await?
+            off_workers(next).await
         });
         let (schema, device) = (Arc::clone(&imported_type.schema), Arc::clone(device));
         let batches = arrays.and_then(move |array| {

@@ -15,7 +15,7 @@ use datafusion::common::{Result, exec_datafusion_err, exec_err};
 use object_store::ObjectMeta;
 use object_store::local::LocalFileSystem;
 
-use super::read::changed;
+use super::version::changed;
 
 /// Not ASCII, so that no server can send a version that passes for a stamp.
 const STAMP_PREFIX: &str = "inode·changed·";
@@ -57,30 +57,6 @@ pub fn stamped_time(object: &ObjectMeta) -> Option<Duration> {
     let stamp = object.version.as_ref()?.strip_prefix(STAMP_PREFIX)?;
     let nanoseconds = u64::from_str_radix(stamp.split('-').next()?, 16);
     nanoseconds.ok().map(Duration::from_nanos)
-}
-
-/// The room that each of a scan's local files may take in a cache of metadata.
-///
-/// Thousands that do not all fit would only evict one another, under the cache's one lock, and that
-/// takes longer than reading them again.
-#[derive(Clone, Copy)]
-pub struct CacheShare(usize);
-
-impl CacheShare {
-    /// For a scan of so many `files`, and a cache of `limit` bytes.
-    pub fn new(files: usize, limit: usize) -> Self {
-        const MANY_FILES: usize = 1000;
-        Self(if files > MANY_FILES {
-            limit / files
-        } else {
-            usize::MAX
-        })
-    }
-
-    /// Whether to keep so many `bytes` for `object`.
-    pub fn admits(self, object: &ObjectMeta, bytes: usize) -> bool {
-        bytes <= self.0 || !is_stamped(object)
-    }
 }
 
 /// An open file, and the version that it must stay.

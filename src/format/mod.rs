@@ -1,13 +1,15 @@
 //! File formats: from metadata to the rows worth reading, and from bytes to arrays.
 
+pub mod cache_share;
+pub mod errors;
 pub mod limits;
 pub mod local;
 pub mod nulls;
 pub mod parquet;
-pub mod read;
 pub mod selection;
 pub mod source;
 pub mod storage;
+pub mod version;
 #[cfg(feature = "vortex")]
 pub mod vortex;
 pub mod zones;
@@ -22,7 +24,7 @@ use datafusion::physical_plan::metrics::Count;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
 
-use self::read::in_file;
+use self::errors::in_file;
 use self::selection::{RowGroupSelection, Selection};
 use crate::array::DeviceBatch;
 use crate::device::{Header, Stream, source};

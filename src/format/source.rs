@@ -10,8 +10,8 @@ use bytes::Bytes;
 use datafusion::common::{DataFusionError, Result, exec_err};
 use object_store::ObjectMeta;
 
+use super::errors::in_file;
 use super::local::LocalFile;
-use super::read::in_file;
 
 /// Parts of one version of a file.
 pub struct Source(Content);

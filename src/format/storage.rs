@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{Result, exec_err};
 use datafusion::prelude::SessionConfig;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -14,9 +13,9 @@ use object_store::{GetOptions, GetResult, GetResultPayload, ObjectMeta, ObjectSt
 use tokio::sync::Semaphore;
 
 use super::local::{LocalFile, is_stamped};
-use super::read::{changed, check_answer, off_workers, strong_tag};
 use super::source::Source;
-use crate::device::join;
+use super::version::{changed, check_answer, strong_tag};
+use crate::device::{in_task, off_workers};
 use crate::options::GpuOptions;
 
 /// Enough for a link of 100 Gbit/s, at the 90 MB/s that one request to S3 brings.
@@ -155,8 +154,7 @@ impl Storage {
         // As tasks, so that a reader who pauses sits on none of the scan's requests.
         let start = |(index, range): (usize, Range<u64>)| {
             let (this, object) = (self.clone(), object.clone());
-            let task = SpawnedTask::spawn(async move { this.request(&object, range).await });
-            async move { Result::<_>::Ok((index, join(task).await??)) }
+            in_task(async move { Ok((index, this.request(&object, range).await?)) })
         };
         let answers = stream::iter(ranges.iter().cloned().enumerate().collect_vec()).map(start);
         let mut answers = answers.buffer_unordered(REQUESTS_IN_CALL);

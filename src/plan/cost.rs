@@ -4,10 +4,17 @@ use std::sync::LazyLock;
 
 use datafusion::common::ColumnStatistics;
 use datafusion::common::utils::get_available_parallelism;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::split_conjunction;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
 
-use super::node::Plan;
+use super::node::{Plan, files_of};
 use crate::exec::{Flow, GpuScanExec, OperatorExec};
-use crate::scan::Scan;
+use crate::scan::{Scan, Shares, TopK};
 
 /// File bytes that one core, and the device, get through in a second.
 struct Rates {
@@ -37,12 +44,60 @@ pub(super) const COMPILING_SECONDS: f64 = 0.3;
 /// Finding this out reads files under /sys.
 static HOST_CORES: LazyLock<usize> = LazyLock::new(get_available_parallelism);
 
-/// The seconds saved by reading `scan` on a warm device. With `stays`, so is what follows it.
+/// The seconds saved by reading all of `scan` on a warm device. With `stays`, so is what follows it.
 pub(super) fn scan_saving(scan: &Scan, stays: bool) -> f64 {
+    let (device, host) = (1.0, 1.0);
+    saving_on(scan, stays, Shares { device, host })
+}
+
+/// The same for what pruning leaves, which takes longer to find out.
+pub(super) fn pruned_saving(scan: &Scan, stays: bool, top: Option<&TopK>) -> f64 {
+    match scan_saving(scan, stays) {
+        none @ ..=0.0 => none,
+        _ => saving_on(scan, stays, scan.shares(top)),
+    }
+}
+
+fn saving_on(scan: &Scan, stays: bool, shares: Shares) -> f64 {
     let rates = if stays { QUERYING } else { DECODING };
     let cores = HOST_CORES.min(scan.config().file_groups.len()).max(1);
     let bytes = bytes_to_read(scan);
-    bytes / (rates.core * cores as f64) - bytes / rates.device - SCAN_SECONDS
+    let on_host = bytes * shares.host / (rates.core * cores as f64);
+    on_host - bytes * shares.device / rates.device - SCAN_SECONDS
+}
+
+/// The seconds saved, after pruning, if all of DataFusion's `plan` stayed on the device.
+pub(super) fn most_saved(plan: &Plan) -> f64 {
+    fn below(plan: &Plan, sort: Option<&SortExec>) -> f64 {
+        if let Some(scan) = files_of(plan).and_then(Scan::new) {
+            let top = sort.and_then(|sort| top_k(sort, &scan));
+            return pruned_saving(&scan, true, top.as_ref()).max(0.0);
+        }
+        // Any other node may hold back the rows by which a top-k would prune.
+        let is_streaming = plan.is::<FilterExec>() || plan.is::<ProjectionExec>();
+        let above = sort.filter(|_| is_streaming || plan.is::<RepartitionExec>());
+        let sort = plan.downcast_ref().or(above);
+        let inputs = plan.children().into_iter();
+        inputs.map(|input| below(input, sort)).sum()
+    }
+    below(plan, None)
+}
+
+/// What `sort` is to `scan`, if DataFusion has given the scan its dynamic filter.
+fn top_k(sort: &SortExec, scan: &Scan) -> Option<TopK> {
+    let predicate = scan.config().file_source.filter()?;
+    let (terms, id) = (
+        split_conjunction(&predicate),
+        sort.dynamic_expressions_produced().pop()?.expression_id(),
+    );
+    let filter = terms.iter().find(|term| term.expression_id() == id)?;
+    Some(TopK {
+        column: filter.children().first()?.downcast_ref::<Column>()?.index(),
+        is_descending: sort.expr().first().options.descending,
+        has_more_keys: sort.expr().len() > 1,
+        rows: sort.fetch()?,
+        is_filtered: terms.len() > 1,
+    })
 }
 
 /// The seconds saved by all that `plan` does on a warm device.

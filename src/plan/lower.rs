@@ -14,6 +14,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
+use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
 use datafusion::physical_plan::{
     ExecutionPlan, ExecutionPlanProperties, StatisticsArgs, StatisticsContext,
 };
@@ -25,7 +26,7 @@ use super::placement::Policy;
 use crate::array::DeviceArray;
 use crate::exec::{
     Aggregate, Filter, Flow, GpuCustomExec, GpuScanExec, Join, Limit, Operator, OperatorExec,
-    Placement, Projection, Sort, output_device,
+    Placement, Projection, Sort, Union, output_device,
 };
 
 /// `plan` with the counterparts of all its nodes.
@@ -81,6 +82,9 @@ impl Lowering<'_> {
         }
         if let Some(sort) = original.downcast_ref::<SortExec>() {
             return self.sort(sort);
+        }
+        if original.is::<UnionExec>() || original.is::<InterleaveExec>() {
+            return self.union();
         }
         if let Some(limit) = original.downcast_ref::<GlobalLimitExec>() {
             return self.limit(self.on_device()?, limit.skip(), limit.fetch());
@@ -199,7 +203,7 @@ impl Lowering<'_> {
             return not_impl_err!("the host keeps only as many groups as the limit needs");
         }
         let inputs = self.inputs(&reader.children)?;
-        let (rows, layout) = match first.group_expr().is_empty() {
+        let (rows, layout) = match first.group_expr().is_true_no_grouping() {
             true => (Some(1), Layout::Ordered),
             false => (inputs[0].rows, Layout::Unordered),
         };
@@ -218,6 +222,28 @@ impl Lowering<'_> {
         let inputs = self.inputs(&self.node.children)?;
         let rows = inputs[0].rows.into_iter().chain(sort.fetch()).min();
         Ok(self.counterpart_of(ours, inputs, Layout::Ordered, rows))
+    }
+
+    fn union(&self) -> Result<Counterpart> {
+        let types = |plan: &Plan| {
+            let fields = plan.schema().fields().clone();
+            fields.iter().map(|it| it.data_type().clone()).collect_vec()
+        };
+        let own = types(&self.node.original);
+        if (self.node.children.iter()).any(|child| types(&child.original) != own) {
+            return not_impl_err!("its inputs differ in their types");
+        }
+        let inputs = self.inputs(&self.node.children)?;
+        let rows = (inputs.iter()).try_fold(0, |sum: usize, input| sum.checked_add(input.rows?));
+        let ours = Union {
+            inputs: inputs.len(),
+        };
+        // A parent on the host is better served by each input's own partitions.
+        let layout = Layout::Unordered;
+        Ok(Counterpart {
+            layout,
+            ..self.counterpart_of(ours, inputs, layout, rows)
+        })
     }
 
     fn as_join(&self) -> Result<Option<Join>> {

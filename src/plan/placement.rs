@@ -5,12 +5,14 @@
 
 use std::collections::BTreeMap;
 
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Result, not_impl_err, plan_datafusion_err};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use super::cost::{COMPILING_SECONDS, STARTING_SECONDS, saving, scan_saving};
+use super::cost::{
+    COMPILING_SECONDS, STARTING_SECONDS, most_saved, pruned_saving, saving, scan_saving,
+};
 use super::lower::lower;
 use super::node::{Plan, files_of};
 use crate::device::{Device, Module};
@@ -47,7 +49,7 @@ pub fn place_scan(scan: &Scan, options: &GpuOptions) -> Result<Placement> {
     let placement = Policy::new(options).place(scan);
     Ok(match placement {
         Placement::Device(ordinal) if options.mode == GpuMode::Auto => {
-            if !Device::is_warm(ordinal) && scan_saving(scan, false) <= STARTING_SECONDS {
+            if !Device::is_warm(ordinal) && pruned_saving(scan, false, None) <= STARTING_SECONDS {
                 warm(ordinal, Vec::new);
                 return Ok(Placement::Host(TOO_SMALL_TO_START.into()));
             }
@@ -64,20 +66,26 @@ pub(crate) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
         lower(&plan, &policy)?.finish(&policy)
     };
     let on_host = |reason: &str| GpuScanExec::all_on_host(plan.clone(), reason);
-    let (ordinal, most_saved) = (options.device, most_saved(&plan)?);
+    let has_scan = plan.exists(|node| Ok(files_of(node).is_some_and(Scan::can_read)))?;
+    let ordinal = options.device;
     if options.mode == GpuMode::Force {
         // Statements such as SHOW must work without a device, and so must the way back to `auto`.
         return match check_forced_device(options) {
             Ok(()) => on_device(),
-            Err(error) => most_saved.map_or(Ok(plan), |_| Err(error)),
+            Err(error) if has_scan => Err(error),
+            Err(_) => Ok(plan),
         };
     }
-    if let Some(missing) = most_saved.and_then(|_| Device::known_missing(ordinal)) {
+    if !has_scan {
+        return Ok(plan);
+    }
+    if let Some(missing) = Device::known_missing(ordinal) {
         return on_host(&missing);
     }
-    let Some(most_saved) = most_saved.filter(|saved| *saved > 0.0) else {
+    let most_saved = most_saved(&plan);
+    if most_saved <= 0.0 {
         return on_host(TOO_SMALL);
-    };
+    }
     let was_warm = Device::is_warm(ordinal);
     if !was_warm && most_saved <= STARTING_SECONDS {
         warm(ordinal, || {
@@ -91,7 +99,7 @@ pub(crate) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
         return on_host(&missing);
     }
     let placed = on_device()?;
-    let (saved, modules) = (saving(&placed), modules_of(placed.as_ref()));
+    let (saved, modules) = (saving(&placed).min(most_saved), modules_of(placed.as_ref()));
     if saved <= 0.0 {
         return Ok(placed);
     }
@@ -114,18 +122,6 @@ pub(crate) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
         Ok(_) => Ok(placed),
         Err(error) => on_host(&error.strip_backtrace()),
     }
-}
-
-/// The seconds saved if all of `plan` stayed on the device, or `None` if it has no scan of ours.
-fn most_saved(plan: &Plan) -> Result<Option<f64>> {
-    let mut total = None;
-    plan.apply(|node| {
-        if let Some(scan) = files_of(node).and_then(Scan::new) {
-            *total.get_or_insert(0.0) += scan_saving(&scan, true).max(0.0);
-        }
-        Ok(TreeNodeRecursion::Continue)
-    })?;
-    Ok(total)
 }
 
 /// Starts the device and loads `modules` in the background, for a query that only that held back.

@@ -11,7 +11,8 @@ use datafusion::logical_expr::CreateExternalTable;
 use datafusion::prelude::SessionConfig;
 use futures::TryStreamExt;
 
-use super::listing::{Scope, checked_runtime};
+use super::listing::checked_runtime;
+use super::store::Scope;
 use crate::format::VORTEX_ADVICE;
 use crate::options::{GpuMode, GpuOptions};
 

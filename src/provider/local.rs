@@ -14,8 +14,8 @@ use object_store::{ObjectMeta, ObjectStore};
 use rayon::prelude::*;
 use walkdir::{DirEntry, WalkDir};
 
+use crate::device::off_workers;
 use crate::format::local::{FILE_SYSTEM, modified, stamp};
-use crate::format::read::off_workers;
 
 const FILES_AT_ONCE: usize = 4096;
 const FILES_FOR_A_THREAD: usize = 128;

@@ -4,6 +4,7 @@ mod create;
 mod listing;
 mod local;
 mod statistics;
+mod store;
 mod versions;
 
 use std::sync::Arc;
@@ -25,7 +26,8 @@ use datafusion::logical_expr::{CreateExternalTable, Expr, TableProviderFilterPus
 use datafusion::physical_plan::ExecutionPlan;
 
 pub use self::create::{DataTableFactory, add_vortex, default_int96_to_microseconds};
-pub use self::listing::{Scope, checked_runtime, is_hidden};
+pub use self::listing::checked_runtime;
+pub use self::store::{Scope, is_hidden};
 use crate::exec::GpuScanExec;
 use crate::options::{GpuMode, GpuOptions};
 use crate::plan::{GpuPlanRule, check_forced_device, place_scan};

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::stats::NdvFallback;
 use datafusion::common::{ColumnStatistics, Result, Statistics, TableReference};
 use datafusion::datasource::listing::PartitionedFile;
@@ -15,19 +14,22 @@ use datafusion::execution::cache::cache_manager::{
     CachedFileMetadata, FileStatisticsCache, SchemaFingerprint, TableScopedPath,
 };
 use datafusion::physical_expr::LexOrdering;
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use itertools::Itertools;
-use object_store::ObjectMeta;
+use object_store::{ObjectMeta, ObjectStore};
 
-use crate::device::join;
-use crate::format::local::{CacheShare, is_stamped};
+use crate::device::in_task;
+use crate::format::cache_share::CacheShare;
+use crate::format::errors::{catch_damage_async, in_file};
+use crate::format::local::is_stamped;
 use crate::format::parquet::footer::{Footers, reader_metadata};
 use crate::format::parquet::statistics::{file_ordering, file_statistics};
-use crate::format::read::{catch_damage_async, in_file, version};
-use crate::format::storage::Storage;
+use crate::format::storage::{SMALL_FILE_BYTES, Storage};
+use crate::format::version::version;
 #[cfg(feature = "vortex")]
 use crate::format::vortex;
 use crate::plan::without_unproven_bounds;
+use crate::scan::KnownFooter;
 
 /// `config` with statistics, if the session collects them. Files beyond the first `rows_wanted`
 /// rows are left out unopened.
@@ -67,8 +69,7 @@ pub async fn attach(
         parts.extend(files.into_iter().map(|part| (group, part.collect_vec())));
     }
     let start = |(group, files): (usize, _)| {
-        let task = SpawnedTask::spawn(Arc::clone(&source).describe_all(files));
-        join(task).map(move |described| Result::<_>::Ok((group, described??)))
+        in_task(Arc::clone(&source).describe_all(files)).map_ok(move |files| (group, files))
     };
     let mut described = stream::iter(parts).map(start).buffered(at_once).boxed();
     let (mut kept, mut rows) = (0, 0usize);
@@ -148,6 +149,7 @@ fn common_ordering(groups: &[FileGroup]) -> Option<LexOrdering> {
 
 /// The statistics of one table's files, kept in DataFusion's cache apart from its own.
 struct FooterStatistics {
+    store: Arc<dyn ObjectStore>,
     footers: Footers,
     #[cfg(feature = "vortex")]
     runtime: Arc<datafusion::execution::runtime_env::RuntimeEnv>,
@@ -165,18 +167,16 @@ struct FooterStatistics {
 impl FooterStatistics {
     fn try_new(config: &FileScanConfig, state: &dyn Session, files: usize) -> Result<Self> {
         let (runtime, url) = (state.runtime_env(), &config.object_store_url);
-        let store = Storage::new(
-            runtime.object_store(url)?,
-            state.config(),
-            Default::default(),
-        );
+        let store = runtime.object_store(url)?;
+        let storage = Storage::new(Arc::clone(&store), state.config(), Default::default());
         let options = match config.file_source.downcast_ref::<ParquetSource>() {
             Some(source) => &source.table_parquet_options().global,
             None => &state.config_options().execution.parquet,
         };
         let cache = runtime.cache_manager.get_file_statistic_cache();
         Ok(Self {
-            footers: Footers::new(store, runtime, options, Arc::default(), files),
+            store,
+            footers: Footers::new(storage, runtime, options, Arc::default(), files),
             #[cfg(feature = "vortex")]
             runtime: Arc::clone(runtime),
             source: Arc::clone(&config.file_source),
@@ -203,13 +203,18 @@ impl FooterStatistics {
         Ok((described, total))
     }
 
-    async fn describe(&self, file: PartitionedFile) -> Result<PartitionedFile> {
+    async fn describe(&self, mut file: PartitionedFile) -> Result<PartitionedFile> {
         let entry = catch_damage_async(self.entry(&file.object_meta)).await;
         let mut entry = entry.map_err(|error| in_file(&file.object_meta, error))?;
         if self.is_adapted {
             let unknown = Statistics::new_unknown(&self.schema);
             entry.statistics = Arc::new(unknown.with_num_rows(entry.statistics.num_rows));
             entry.ordering = None;
+        } else if file.object_meta.size > SMALL_FILE_BYTES
+            && let Some(footer) = self.footers.cached(&file.object_meta)
+        {
+            let store = Arc::clone(&self.store);
+            file = file.with_extension(KnownFooter { store, footer });
         }
         let file = file.with_statistics(entry.statistics);
         Ok(file.with_ordering(entry.ordering))
@@ -259,6 +264,6 @@ impl FooterStatistics {
         let (schema, options) = (&self.schema, &source.table_parquet_options().global);
         let metadata = reader_metadata(self.footers.footer(object).await?, None, schema, options)?;
         let ordering = file_ordering(&metadata, schema);
-        Ok((file_statistics(&metadata, schema)?, ordering))
+        Ok((file_statistics(&metadata, schema), ordering))
     }
 }

@@ -6,8 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use object_store::ObjectMeta;
 
+use crate::device::off_workers;
 use crate::format::local::stamped_time;
-use crate::format::read::{off_workers, strong_tag};
+use crate::format::version::strong_tag;
 
 /// The kernel's clock for files moves every 10 ms, or more often.
 const FINE_TICK: Duration = Duration::from_millis(20);

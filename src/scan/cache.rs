@@ -29,8 +29,8 @@ use crate::compute::compact::compact;
 use crate::compute::values::Kind;
 use crate::device::{Block, Name, Share, Stream, Visit, is_too_large};
 use crate::format::local::is_stamped;
-use crate::format::read::{strong_tag, unwrapped_store, version};
 use crate::format::selection::{RowGroupSelection, Selection};
+use crate::format::version::{strong_tag, unwrapped_store, version};
 use crate::options::GpuOptions;
 
 /// A row group whose selection is in more pieces is decoded anew.

@@ -6,7 +6,6 @@
 
 use std::sync::Arc;
 
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result};
 use futures::future::try_join_all;
 use futures::stream::{self, BoxStream};
@@ -15,7 +14,7 @@ use itertools::{Itertools, izip};
 
 use super::ScanMetrics;
 use crate::array::DeviceBatch;
-use crate::device::{Device, Share, Stream, Turn, is_too_large, join};
+use crate::device::{Device, Share, Stream, Turn, in_task, is_too_large};
 use crate::format::selection::{RowGroupSelection, Selection};
 use crate::format::storage::SMALL_FILE_BYTES;
 use crate::format::{Format, OnDevice, Piece, Size};
@@ -263,14 +262,6 @@ impl DeviceDecoder {
         });
         uploaded.boxed()
     }
-}
-
-/// Starts `work` at once, and stops it if the result is dropped.
-pub(super) fn in_task<T: Send + 'static>(
-    work: impl Future<Output = Result<T>> + Send + 'static,
-) -> impl Future<Output = Result<T>> {
-    let task = SpawnedTask::spawn(work);
-    async { join(task).await? }
 }
 
 fn is_for_host(error: &DataFusionError) -> bool {

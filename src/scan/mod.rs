@@ -9,6 +9,7 @@
 mod cache;
 mod chunks;
 mod device;
+mod estimate;
 mod files;
 mod metrics;
 mod on_device;
@@ -39,13 +40,14 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use itertools::Itertools;
 
 pub use self::device::DeviceDecoder;
-use self::device::in_task;
+pub use self::estimate::{KnownFooter, Shares, TopK};
 use self::files::FileQueues;
 pub use self::metrics::ScanMetrics;
 use self::open::{OpenFile, Prune};
 use crate::compute::expr::Place;
+use crate::device::in_task;
+use crate::format::errors::{catch_damage_async, in_file};
 use crate::format::parquet::footer::{FooterLoads, Footers};
-use crate::format::read::{catch_damage_async, in_file};
 use crate::format::selection::Selection;
 use crate::format::storage::{Requests, Storage};
 
@@ -104,6 +106,11 @@ impl Scan {
             footer_loads: Arc::default(),
             requests: Requests::default(),
         })
+    }
+
+    /// Whether [`Scan::new`] takes `config`.
+    pub fn can_read(config: &FileScanConfig) -> bool {
+        Self::format(config.file_source.as_ref()).is_some()
     }
 
     fn format(source: &dyn FileSource) -> Option<(FileFormat, ParquetOptions)> {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::physical_expr::expressions::DynamicFilterTracking;
 use futures::future::{BoxFuture, ready};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
@@ -11,7 +10,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use super::open::{OpenFile, Prune};
 use super::output::{HostBatches, take_rows};
 use super::{Decoder, PartitionScan, in_format};
-use crate::device::join;
+use crate::device::in_task;
 use crate::format::selection::Selection;
 use crate::format::storage::REQUEST_BYTES;
 
@@ -99,11 +98,11 @@ impl PartitionScan {
     fn read<F: Prune>(&self, file: Arc<OpenFile>, part: Selection<F>, is_ahead: bool) -> Read {
         let pages = self.metrics.pages_decoded_on_host.clone();
         let started = F::start_on_host(part.clone(), self.batch_size, pages);
-        let read = started.map(move |decoded| file.output.apply(&part, decoded));
+        let read = started.map(move |decoded| Ok(file.output.apply(&part, decoded)));
         match is_ahead {
             // As a task, it goes on while an earlier part is decoded.
-            true => join(SpawnedTask::spawn(read)).boxed(),
-            false => read.map(Ok).boxed(),
+            true => in_task(read).boxed(),
+            false => read.boxed(),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Turns a file's decoded columns into the scan's output: row numbers, exact filter, projection.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, RecordBatchOptions};
@@ -40,11 +41,22 @@ impl Output {
         input: SchemaRef,
         schema: SchemaRef,
     ) -> Result<Self> {
-        let bind = |expr| reassign_expr_columns(expr, &input);
+        let names = input.fields().iter().map(|field| field.name().as_str());
+        let places: HashMap<_, _> = names.enumerate().rev().map(|(at, it)| (it, at)).collect();
+        // DataFusion searches the schema for each column, which is slow for thousands of them.
+        let bind = |expr: Arc<dyn PhysicalExpr>| {
+            let name = expr.downcast_ref::<Column>().map(Column::name);
+            match name.and_then(|name| places.get_key_value(name)) {
+                Some((name, at)) => Ok(Arc::new(Column::new(name, *at)) as _),
+                None => reassign_expr_columns(expr, &input),
+            }
+        };
         let filters = filter.iter().flat_map(split_conjunction).cloned();
+        let filters = filters.map(bind).try_collect()?;
+        let columns = projection.expr_iter().map(bind).try_collect()?;
         Ok(Self {
-            filters: filters.map(bind).try_collect()?,
-            columns: projection.expr_iter().map(bind).try_collect()?,
+            filters,
+            columns,
             input,
             schema,
         })

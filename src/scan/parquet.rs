@@ -120,10 +120,10 @@ impl Prune for Parquet {
         let groups = selection.row_groups.iter().map(|g| g.index).collect_vec();
         let mut zones = vec![Statistics::new_unknown(schema); groups.len()];
         for column in collect_columns(predicate) {
-            let least = statistics::least_values(&selection.metadata, column.name(), &groups);
-            if let (Ok(index), Some(least)) = (schema.index_of(column.name()), least) {
-                for (zone, value) in zones.iter_mut().zip(least) {
-                    zone.column_statistics[index].min_value = Precision::Inexact(value);
+            let bounds = statistics::bounds_of(&selection.metadata, column.name(), &groups);
+            if let (Ok(index), Some(bounds)) = (schema.index_of(column.name()), bounds) {
+                for (zone, (least, _)) in zones.iter_mut().zip(bounds) {
+                    zone.column_statistics[index].min_value = Precision::Inexact(least);
                 }
             }
         }
@@ -145,7 +145,8 @@ impl Prune for Parquet {
     }
 
     fn skipped_pages(selection: &ParquetSelection) -> usize {
-        prune::skipped_pages(selection)
+        let groups = selection.row_groups.iter();
+        groups.map(|group| selection.skipped_pages(group)).sum()
     }
 }
 

@@ -8,12 +8,14 @@
 
 mod distinct;
 mod functions;
+mod sets;
 
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::compute::concat_batches;
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use datafusion::common::{Result, not_impl_err};
+use datafusion::common::Result;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::Column;
@@ -23,11 +25,12 @@ use itertools::{Itertools, izip};
 
 use self::distinct::by_distinct_values;
 use self::functions::{Outcome, Reductions, Source};
+use self::sets::GroupingSet;
 use super::DeviceBatchStream;
-use super::operator::{Flow, Operator, Run};
+use super::operator::{Flow, Operator, Run, non_empty};
 use super::spill::State;
 use crate::array::{DeviceArray, DeviceBatch, Layout};
-use crate::compute::concat::{self, detach};
+use crate::compute::concat::{self, concat, detach};
 use crate::compute::expr::{Program, as_key};
 use crate::compute::group::{self, Groups};
 use crate::compute::reduce::{self, Reducer, reduce};
@@ -35,7 +38,9 @@ use crate::compute::select;
 use crate::device::{Module, Stream};
 
 pub(crate) struct Aggregate {
+    /// With grouping sets, the last is a set's id.
     keys: Vec<Arc<dyn PhysicalExpr>>,
+    sets: Vec<GroupingSet>,
     functions: Vec<Arc<AggregateFunctionExpr>>,
     /// The keys, the arguments whose distinct values are wanted, and the other arguments.
     inputs: Program,
@@ -52,10 +57,8 @@ impl Aggregate {
     /// The whole aggregation of which `first` is the step that reads the rows.
     pub(crate) fn try_new(first: &AggregateExec) -> Result<Self> {
         let (input, group_by) = (first.input().schema(), first.group_expr());
-        if group_by.has_grouping_set() {
-            return not_impl_err!("grouping sets are not supported");
-        }
-        let keys = group_by.input_exprs();
+        let (mut keys, sets) = (group_by.input_exprs(), GroupingSet::all_of(group_by)?);
+        keys.extend(sets.first().map(|set| Arc::clone(&set.id)));
         let mut inputs: Vec<_> = keys.iter().map(|key| as_key(key, &input)).try_collect()?;
         let field =
             |key: &Arc<dyn PhysicalExpr>| key.data_type(&input).map(|t| Field::new("", t, true));
@@ -72,6 +75,7 @@ impl Aggregate {
         let reduced = Arc::new(Schema::new(reductions.fields));
         Ok(Self {
             keys,
+            sets,
             functions: first.aggr_expr().to_vec(),
             inputs: Program::try_new(inputs, &input)?,
             partial_keys,
@@ -96,12 +100,20 @@ impl Aggregate {
         let reducers = self.partial_reducers();
         let reducers = reducers.map(|(reducer, place)| (reducer, place.map(|at| &inputs[at])));
         let (keys, distinct) = inputs[..self.partial_keys].split_at(self.keys.len());
-        by_distinct_values(
+        let (reducers, rows) = (reducers.collect_vec(), batch.num_rows());
+        let groups = by_distinct_values(stream, keys, distinct, &reducers, rows)?;
+        if self.sets.is_empty() {
+            return Ok(groups);
+        }
+        let of_set = |set: &GroupingSet| match set.rekey(stream, &groups)? {
+            rekeyed if set.has_every_key() => Ok(rekeyed),
+            rekeyed => self.reduce_again(stream, &rekeyed),
+        };
+        let sets = self.sets.iter().map(|set| stream.scope(|| of_set(set)));
+        concat(
             stream,
-            keys,
-            distinct,
-            &reducers.collect_vec(),
-            batch.num_rows(),
+            &groups.schema(),
+            &sets.try_collect::<_, Vec<_>, _>()?,
         )
     }
 
@@ -151,14 +163,22 @@ impl Aggregate {
         run.output(outputs, rows)
     }
 
-    /// The one row that no rows give when there are no keys.
+    /// What no rows give: one if there are no keys, and one for each grouping set without any.
     fn of_nothing(&self, run: &Run, stream: &Stream) -> Result<DeviceBatch> {
-        let columns = izip!(&self.functions, run.schema.fields())
-            .map(|(function, field)| function.default_value(field.data_type())?.to_array());
-        let options = RecordBatchOptions::new().with_row_count(Some(1));
-        let schema = Arc::clone(&run.schema);
-        let row = RecordBatch::try_new_with_options(schema, columns.try_collect()?, &options)?;
-        DeviceBatch::upload_on(stream, &row)
+        let totals = self.sets.iter().filter_map(GroupingSet::keys_of_total);
+        let row = |keys: &[ArrayRef]| {
+            let results = izip!(&self.functions, &run.schema.fields()[keys.len()..])
+                .map(|(function, field)| function.default_value(field.data_type())?.to_array());
+            let columns = keys.iter().cloned().map(Ok).chain(results).try_collect()?;
+            let options = RecordBatchOptions::new().with_row_count(Some(1));
+            let schema = Arc::clone(&run.schema);
+            Result::<_>::Ok(RecordBatch::try_new_with_options(
+                schema, columns, &options,
+            )?)
+        };
+        let rows = totals.chain(self.keys.is_empty().then_some(&[][..]));
+        let rows: Vec<_> = rows.map(row).try_collect()?;
+        DeviceBatch::upload_on(stream, &concat_batches(&run.schema, &rows)?)
     }
 
     async fn aggregate(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
@@ -171,8 +191,13 @@ impl Aggregate {
         if keys > 0 {
             state = state.with_keys(move |_, _, parts| Ok(parts.columns()[..keys].to_vec()));
         }
+        let held = state.hold(parts).await?;
+        if held.is_empty() {
+            let totals = run.job(move |run, stream| self.of_nothing(run, stream));
+            return Ok(non_empty(stream::once(totals).boxed()));
+        }
         let finish = move |parts, _| Arc::clone(&self).finish_all(run.clone(), parts);
-        state.hold(parts).await?.in_turns(None, finish).await
+        held.in_turns(None, finish).await
     }
 
     /// The output for a partial result, if there is one, that has all the rows of its groups.
@@ -181,14 +206,10 @@ impl Aggregate {
         run: Run,
         mut parts: Vec<DeviceBatch>,
     ) -> Result<DeviceBatchStream> {
-        let groups = match parts.pop() {
-            Some(all) => {
-                run.job(move |run, stream| self.finish(run, stream, &all))
-                    .await?
-            }
-            None if self.keys.is_empty() => run.job(move |run, s| self.of_nothing(run, s)).await?,
-            None => return Ok(stream::empty().boxed()),
+        let Some(all) = parts.pop() else {
+            return Ok(stream::empty().boxed());
         };
+        let groups = (run.job(move |run, stream| self.finish(run, stream, &all))).await?;
         Ok(stream::iter([Ok(groups)]).boxed())
     }
 }
@@ -226,10 +247,13 @@ impl Operator for Aggregate {
 
     fn details(&self) -> Vec<(&'static str, String)> {
         let mut functions = self.functions.iter().map(|function| function.name());
-        vec![
-            ("gby", format!("[{}]", self.keys.iter().join(", "))),
+        let keys = &self.keys[..self.keys.len() - self.sets.len().min(1)];
+        let mut details = vec![
+            ("gby", format!("[{}]", keys.iter().join(", "))),
             ("aggr", format!("[{}]", functions.join(", "))),
-        ]
+        ];
+        details.extend((self.sets.first()).map(|_| ("sets", self.sets.len().to_string())));
+        details
     }
 
     fn flow(&self) -> Flow {
@@ -242,7 +266,8 @@ impl Operator for Aggregate {
             .inputs
             .module()
             .into_iter()
-            .chain(self.outputs.module());
+            .chain(self.outputs.module())
+            .chain(self.sets.first().and_then(GroupingSet::module));
         (select::MODULES
             .into_iter()
             .chain(group::MODULES)

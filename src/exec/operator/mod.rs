@@ -10,13 +10,11 @@ use datafusion::common::{Result, assert_eq_or_internal_err, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{Partitioning, PhysicalExpr};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
-use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::metrics::{
     BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet,
 };
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
 };
@@ -34,7 +32,7 @@ use crate::options::{GpuMode, GpuOptions};
 pub(crate) enum Flow {
     /// Each partition from the same partition of its one input, batch by batch.
     PerPartition,
-    /// One partition from all of its input's, batch by batch.
+    /// One partition from all of its inputs', batch by batch.
     Merging,
     /// One partition, and nothing until it holds all of its first input in some form.
     Holding,
@@ -281,8 +279,7 @@ impl ExecutionPlan for OperatorExec {
             let either = self.clone().or_on_host(batches, partition, restart);
             batches = either.try_flatten_stream().boxed();
         }
-        let stream = RecordBatchStreamAdapter::new(self.schema(), batches);
-        Ok(Box::pin(cooperative(stream)))
+        Ok(super::output_of(self, batches))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

@@ -11,13 +11,11 @@ use datafusion::common::{Result, Statistics, internal_err, not_impl_err, plan_er
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{Partitioning, PhysicalExpr};
-use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::execution_plan::CardinalityEffect;
 use datafusion::physical_plan::metrics::{
     BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet, RecordOutput,
 };
 use datafusion::physical_plan::repartition::RepartitionExec;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties,
     PlanProperties, StatisticsArgs,
@@ -188,8 +186,7 @@ impl ExecutionPlan for GpuPartitionExec {
         let batches = self.claim(partition, context)?.on_host();
         let batches =
             (batches.try_flatten_stream()).map_ok(move |batch| batch.record_output(&baseline));
-        let stream = RecordBatchStreamAdapter::new(self.schema(), batches.boxed());
-        Ok(Box::pin(cooperative(stream)))
+        Ok(super::output_of(self, batches.boxed()))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

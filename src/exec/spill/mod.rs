@@ -149,6 +149,11 @@ impl Held {
         self.unread.is_none()
     }
 
+    /// Whether the input had no rows.
+    pub(super) fn is_empty(&self) -> bool {
+        self.batches.is_empty()
+    }
+
     /// The output that `work` makes of the rows. It keeps what they need of the grant to its end.
     async fn work_on<F: Future<Output = Result<DeviceBatchStream>>>(
         self,

@@ -9,8 +9,7 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryRese
 use datafusion::execution::spill_file::SpillFile;
 use datafusion::physical_plan::SpillManager;
 use datafusion::physical_plan::metrics::{Count, MetricBuilder, SpillMetrics};
-use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
 use itertools::{Itertools, izip};
 
 use super::Size;
@@ -20,12 +19,11 @@ use crate::compute::dictionary::flatten;
 use crate::device::{HostClaim, Stream};
 use crate::exec::DeviceBatchStream;
 use crate::exec::operator::Run;
+use crate::format::HostBatches;
 
 const NAME: &str = "GPU state on the host";
 /// Enough for the link's full speed, and little enough that several are on their way.
 const MOST_UPLOAD_BYTES: usize = 64 << 20;
-
-pub(super) type HostBatches = BoxStream<'static, Result<RecordBatch>>;
 
 /// Appends a batch to a file, or without one, ends and returns the file.
 type Writer = Box<dyn FnMut(Option<&RecordBatch>) -> Result<Option<Arc<dyn SpillFile>>> + Send>;

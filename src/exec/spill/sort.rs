@@ -12,7 +12,7 @@ use datafusion::common::{Result, internal_datafusion_err};
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::{Itertools, izip};
 
-use super::shelf::{HostBatches, Store, as_plain, put_between, upload};
+use super::shelf::{Store, as_plain, put_between, upload};
 use super::{Held, Size, State};
 use crate::array::DeviceBatch;
 use crate::compute::concat::{concat, detach};
@@ -20,6 +20,7 @@ use crate::compute::sort::SortKeys;
 use crate::device::{Grant, Stream};
 use crate::exec::DeviceBatchStream;
 use crate::exec::operator::Run;
+use crate::format::HostBatches;
 
 /// Up to about half as many runs are merged within the grant.
 const BLOCKS_PER_RUN: usize = 256;

@@ -30,10 +30,12 @@ use parquet::file::metadata::{
 
 use super::shape::{check_footer, check_offset_indexes, offset_index_starts};
 use crate::format::VORTEX_ADVICE;
+use crate::format::cache_share::CacheShare;
+use crate::format::errors::{catch_damage, catch_damage_async};
 use crate::format::limits::check_footer_size;
-use crate::format::local::{CacheShare, is_stamped};
-use crate::format::read::{catch_damage, catch_damage_async, version};
+use crate::format::local::is_stamped;
 use crate::format::storage::Storage;
+use crate::format::version::version;
 
 /// A second read of a local file costs less than copying much that is not needed.
 const LOCAL_PREFETCH: usize = 16 << 10;
@@ -131,7 +133,8 @@ impl Footers {
         with_schema(indexed, Some(Arc::clone(metadata.schema())))
     }
 
-    fn cached(&self, object: &ObjectMeta) -> Option<Arc<ParquetMetaData>> {
+    /// The footer of `object`, if that takes no read.
+    pub fn cached(&self, object: &ObjectMeta) -> Option<Arc<ParquetMetaData>> {
         let entry = self.cache.get(&object.location)?;
         let footer = entry.file_metadata.as_any();
         let footer = footer.downcast_ref::<CachedParquetMetaData>()?;

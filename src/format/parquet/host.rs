@@ -8,20 +8,26 @@ use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
-use bytes::Bytes;
-use datafusion::common::{Result, exec_err, internal_err};
+use bytes::{Buf, Bytes};
+use datafusion::common::{Result, exec_err};
 use datafusion::physical_plan::metrics::Count;
 use futures::{StreamExt, TryStreamExt, stream};
-use itertools::{Itertools, izip};
-use parquet::DecodeResult;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
-use parquet::arrow::push_decoder::{ParquetPushDecoder, ParquetPushDecoderBuilder};
+use itertools::Itertools;
+use parquet::arrow::arrow_reader::{
+    ParquetRecordBatchReader, RowGroups, RowSelection, RowSelector,
+};
+use parquet::arrow::parquet_to_arrow_field_levels;
+use parquet::column::page::{PageIterator, PageReader};
+use parquet::errors::{ParquetError, Result as ParquetResult};
+use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
+use parquet::file::reader::{ChunkReader, Length};
 
 use super::decode::check_pages;
+use super::pages::CheckedPages;
 use super::selection::{ParquetSelection, RowGroupSelection};
 use crate::format::HostBatches;
+use crate::format::errors::catch_damage;
 use crate::format::nulls::push_down_struct_nulls;
-use crate::format::read::catch_damage;
 use crate::format::source::Source;
 
 /// A null takes a fixed-width value's room, so a batch's rows are limited by this.
@@ -39,30 +45,37 @@ pub async fn read_for_host(
     let width: usize = widths.map(|width| width.max(0) as usize).sum();
     let batch_size = batch_size.min((MOST_FIXED_BYTES / width.max(1)).max(1));
 
-    let start = |group| match schema.fields().is_empty() {
-        true => Ok((None, Vec::new())),
-        false => catch_damage(|| start_decoder(&selection, group, batch_size)),
-    };
-    let started: Result<(Vec<_>, Vec<_>)> = selection.row_groups.iter().map(start).collect();
-    let (decoders, sets) = started?;
-    let source = (selection.store.read(&selection.object, sets.clone())).await?;
+    let (leaves, types) = (&selection.leaves, selection.metadata.schema().fields());
+    let levels = parquet_to_arrow_field_levels(file_schema, leaves.clone(), Some(types))?;
+    let sets = selection.row_groups.iter().map(|group| {
+        let chunks = selection.leaf_indices();
+        let extents = chunks.map(|leaf| selection.extents(group, leaf));
+        let extents = extents.flatten_ok().map_ok(|extent| extent.bytes);
+        extents.collect::<Result<Vec<_>>>()
+    });
+    let sets = sets.try_collect()?;
+    let source = selection.store.read(&selection.object, sets).await?;
 
-    let groups = izip!(selection.row_groups.clone(), decoders, sets);
-    let groups = stream::iter(groups).map(move |(group, decoder, ranges)| {
-        let finish = |mut decoder: ParquetPushDecoder| {
-            let bytes = checked_bytes(&selection, group.index, &source, &ranges, &pages)?;
-            decoder.push_ranges(ranges, bytes)?;
-            match decoder.try_next_reader()? {
-                DecodeResult::Data(reader) => Ok(Some(reader)),
-                DecodeResult::Finished => Ok(None),
-                DecodeResult::NeedsData(_) => internal_err!("the decoder asks for bytes twice"),
-            }
+    let groups = stream::iter(selection.row_groups.clone()).map(move |group| {
+        let remaining = selection.selected_rows(&group);
+        let start = || {
+            let fetched = FetchedGroup {
+                selection: &selection,
+                group: &group,
+                source: &source,
+                pages: &pages,
+            };
+            let rows = fetched.rows_to_read();
+            Ok(ParquetRecordBatchReader::try_new_with_row_groups(
+                &levels, &fetched, batch_size, rows,
+            )?)
         };
+        let has_values = remaining > 0 && !schema.fields().is_empty();
         let mut batches = Batches {
-            reader: decoder.map_or(Ok(None), |decoder| catch_damage(|| finish(decoder)))?,
+            reader: has_values.then(|| catch_damage(start)).transpose()?,
             schema: Arc::clone(&schema),
             batch_size,
-            remaining: selection.selected_rows(&group),
+            remaining,
         };
         let batches = std::iter::from_fn(move || catch_damage(|| batches.next()).transpose());
         Result::<_>::Ok(stream::iter(batches.take_while_inclusive(Result::is_ok)))
@@ -70,50 +83,112 @@ pub async fn read_for_host(
     Ok(groups.try_flatten().boxed())
 }
 
-/// A decoder for `group` unless it has no rows, and the bytes that it needs.
-fn start_decoder(
-    selection: &ParquetSelection,
-    group: &RowGroupSelection,
-    batch_size: usize,
-) -> Result<(Option<ParquetPushDecoder>, Vec<Range<u64>>)> {
-    let mut builder = ParquetPushDecoderBuilder::new_with_metadata(selection.metadata.clone())
-        .with_projection(selection.leaves.clone())
-        .with_row_groups(vec![group.index])
-        .with_batch_size(batch_size);
-    if let Some(rows) = &group.rows {
-        builder = builder.with_row_selection(rows.clone());
-    }
-    let mut decoder = builder.build()?;
-    Ok(match decoder.try_next_reader()? {
-        DecodeResult::NeedsData(ranges) => (Some(decoder), ranges),
-        _ => (None, Vec::new()),
-    })
+/// A row group whose selected pages are in memory.
+struct FetchedGroup<'a> {
+    selection: &'a ParquetSelection,
+    group: &'a RowGroupSelection,
+    source: &'a Source,
+    pages: &'a Count,
 }
 
-/// The bytes of `ranges`, each of which is whole pages of one of `group`'s column chunks.
-fn checked_bytes(
-    selection: &ParquetSelection,
-    group: usize,
-    source: &Source,
-    ranges: &[Range<u64>],
-    pages: &Count,
-) -> Result<Vec<Bytes>> {
-    let stored = selection.metadata.metadata().row_group(group);
-    let chunks = selection.leaf_indices().map(|leaf| stored.column(leaf));
-    let chunks = chunks.sorted_by_key(|it| it.byte_range().0).collect_vec();
-    let check = |range: &Range<u64>| {
-        let bytes = source.bytes(range)?;
-        let after = chunks.partition_point(|chunk| chunk.byte_range().0 <= range.start);
-        let chunk = chunks[after.saturating_sub(1)];
-        pages.add(check_pages(chunk, &bytes).map_err(|error| {
-            let column = chunk.column_path();
-            error.context(format!(
-                "A page of column {column} in row group {group} is damaged"
-            ))
-        })?);
-        Ok(bytes)
-    };
-    ranges.iter().map(check).collect()
+impl FetchedGroup<'_> {
+    /// Where runs are short on average, the parquet crate decodes the gaps too. If those lack pages,
+    /// a long gap at the end keeps it from that.
+    fn rows_to_read(&self) -> Option<RowSelection> {
+        let rows = self.group.rows.as_ref()?;
+        let long_gap = RowSelector::skip(usize::MAX / 2);
+        let long_gap = (self.selection.skipped_pages(self.group) > 0).then_some(long_gap);
+        Some(rows.iter().copied().chain(long_gap).collect())
+    }
+
+    fn page_reader(&self, leaf: usize) -> Result<Box<dyn PageReader>> {
+        let (index, mut parts, mut most_bytes) = (self.group.index, Vec::new(), 0);
+        let chunk = self.metadata().row_group(index).column(leaf);
+        for extent in self.selection.extents(self.group, leaf)? {
+            let bytes = self.source.bytes(&extent.bytes)?;
+            let checked = check_pages(chunk, &bytes).map_err(|error| {
+                let column = chunk.column_path();
+                error.context(format!(
+                    "A page of column {column} in row group {index} is damaged"
+                ))
+            })?;
+            self.pages.add(checked.data_pages);
+            most_bytes = most_bytes.max(checked.most_bytes);
+            parts.push((extent.bytes, bytes));
+        }
+        let locations = self.selection.page_locations(index, leaf).map(Vec::from);
+        let pages =
+            CheckedPages::try_new(Parts(parts), chunk, self.num_rows(), locations, most_bytes);
+        Ok(Box::new(pages?))
+    }
+}
+
+impl RowGroups for FetchedGroup<'_> {
+    fn num_rows(&self) -> usize {
+        self.metadata().row_group(self.group.index).num_rows() as usize
+    }
+
+    fn column_chunks(&self, leaf: usize) -> ParquetResult<Box<dyn PageIterator>> {
+        let pages = self.page_reader(leaf);
+        let pages = pages.map_err(|error| ParquetError::External(Box::new(error)))?;
+        Ok(Box::new(OneChunk(Some(pages))))
+    }
+
+    fn row_groups(&self) -> Box<dyn Iterator<Item = &RowGroupMetaData> + '_> {
+        Box::new(std::iter::once(self.metadata().row_group(self.group.index)))
+    }
+
+    fn metadata(&self) -> &ParquetMetaData {
+        self.selection.metadata.metadata()
+    }
+}
+
+struct OneChunk(Option<Box<dyn PageReader>>);
+
+impl Iterator for OneChunk {
+    type Item = ParquetResult<Box<dyn PageReader>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.0.take().map(Ok)
+    }
+}
+
+impl PageIterator for OneChunk {}
+
+/// Ascending ranges of a file, with their bytes.
+struct Parts(Vec<(Range<u64>, Bytes)>);
+
+impl Parts {
+    /// The bytes from `start` to the end of its part.
+    fn after(&self, start: u64) -> ParquetResult<Bytes> {
+        match (self.0).get(self.0.partition_point(|(range, _)| range.end <= start)) {
+            Some((range, bytes)) if range.start <= start => {
+                Ok(bytes.slice((start - range.start) as usize..))
+            }
+            _ => Err(ParquetError::EOF(format!("no page is at byte {start}"))),
+        }
+    }
+}
+
+impl Length for Parts {
+    fn len(&self) -> u64 {
+        self.0.last().map_or(0, |(range, _)| range.end)
+    }
+}
+
+impl ChunkReader for Parts {
+    type T = bytes::buf::Reader<Bytes>;
+
+    fn get_read(&self, start: u64) -> ParquetResult<Self::T> {
+        Ok(self.after(start)?.reader())
+    }
+
+    fn get_bytes(&self, start: u64, len: usize) -> ParquetResult<Bytes> {
+        match len {
+            0 => Ok(Bytes::new()),
+            _ => Ok(self.after(start)?.slice(..len)),
+        }
+    }
 }
 
 /// The batches of one row group.

@@ -1,5 +1,6 @@
 //! Finds the leaf columns that expressions read.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,9 +16,7 @@ pub fn leaves_read<'a>(
     exprs: impl IntoIterator<Item = &'a Arc<dyn PhysicalExpr>>,
     fields: &Fields,
 ) -> Result<Vec<usize>> {
-    let roots: std::collections::HashMap<_, _> = leaf_ranges(fields, 0)
-        .map(|(field, leaves)| (field.name().as_str(), (field, leaves)))
-        .collect();
+    let roots = by_name(fields);
     let mut leaves = Vec::new();
     for expr in exprs {
         expr.apply(|node| {
@@ -31,6 +30,13 @@ pub fn leaves_read<'a>(
         })?;
     }
     Ok(leaves)
+}
+
+/// Each of `fields`, with its leaves.
+pub(super) fn by_name(fields: &Fields) -> HashMap<&str, (&FieldRef, Range<usize>)> {
+    let all = leaf_ranges(fields, 0);
+    all.map(|(field, leaves)| (field.name().as_str(), (field, leaves)))
+        .collect()
 }
 
 /// The column and the keys of `column['a']['b']`, or of a bare column.

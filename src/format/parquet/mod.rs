@@ -10,6 +10,7 @@ pub mod footer;
 mod host;
 pub mod layout;
 pub mod leaves;
+mod pages;
 pub mod prune;
 mod reader;
 pub mod selection;

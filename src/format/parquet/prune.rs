@@ -221,19 +221,6 @@ fn page_row_counts(footer: &ParquetMetaData, group: usize, leaf: usize) -> Optio
         .collect()
 }
 
-/// How many data pages of the selected columns, in the selected row groups, hold no selected row.
-pub fn skipped_pages(selection: &ParquetSelection) -> usize {
-    let offsets = selection.metadata.metadata().offset_index();
-    let skipped = selection.row_groups.iter().filter_map(|group| {
-        let (rows, chunks) = (group.rows.as_ref()?, offsets?.get(group.index)?);
-        let chunks = selection.leaf_indices().filter_map(|leaf| chunks.get(leaf));
-        let pages = chunks.map(|chunk| chunk.page_locations());
-        let skipped = pages.map(|pages| pages.len() - rows.scan_ranges(pages).len());
-        Some(skipped.sum::<usize>())
-    });
-    skipped.sum()
-}
-
 fn retain(selection: &mut ParquetSelection, keep: Vec<bool>) {
     let mut keep = keep.into_iter();
     selection.row_groups.retain(|_| keep.next() != Some(false));

@@ -1,10 +1,13 @@
 //! The rows and columns of one Parquet file that are to be decoded.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use datafusion::common::{Result, exec_err};
 use object_store::{ObjectMeta, ObjectStore};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ArrowReaderMetadata;
+use parquet::file::page_index::offset_index::PageLocation;
 
 use super::Parquet;
 pub use crate::format::selection::RowGroupSelection;
@@ -12,6 +15,12 @@ use crate::format::selection::Selection;
 
 /// Its offset index is loaded whenever a row group is selected in part and the file has one.
 pub type ParquetSelection = Selection<Parquet>;
+
+/// Whole pages of a column chunk.
+pub(super) struct Extent {
+    pub(super) bytes: Range<u64>,
+    pub(super) first_page: usize,
+}
 
 impl ParquetSelection {
     /// Every row and column of a file.
@@ -38,4 +47,80 @@ impl ParquetSelection {
         let leaves = 0..self.metadata.parquet_schema().num_columns();
         leaves.filter(|&leaf| self.leaves.leaf_included(leaf))
     }
+
+    /// How many data pages of the selected columns hold no selected row of `group`.
+    pub fn skipped_pages(&self, group: &RowGroupSelection) -> usize {
+        let Some(rows) = &group.rows else {
+            return 0;
+        };
+        let chunks =
+            (self.leaf_indices()).filter_map(|leaf| self.page_locations(group.index, leaf));
+        let skipped = chunks.map(|pages| pages.len() - rows.scan_ranges(pages).len());
+        skipped.sum()
+    }
+
+    /// A column chunk's data pages, if the offset index is loaded.
+    pub(super) fn page_locations(&self, group: usize, leaf: usize) -> Option<&[PageLocation]> {
+        let chunks = self.metadata.metadata().offset_index()?.get(group)?;
+        Some(chunks.get(leaf)?.page_locations().as_slice()).filter(|pages| !pages.is_empty())
+    }
+
+    /// What to read of a column chunk: all of it, or its dictionary and each page with selected rows.
+    pub(super) fn extents(&self, group: &RowGroupSelection, leaf: usize) -> Result<Vec<Extent>> {
+        let stored = self.metadata.metadata().row_group(group.index);
+        let chunk = stored.column(leaf);
+        let start = (chunk.dictionary_page_offset()).unwrap_or(chunk.data_page_offset());
+        let (Some(rows), Some(pages)) = (&group.rows, self.page_locations(group.index, leaf))
+        else {
+            return Ok(vec![Extent::try_new(start, chunk.compressed_size(), 0)?]);
+        };
+        let ends = rows.iter().scan(0, |end, run| {
+            *end += run.row_count;
+            Some((run, *end))
+        });
+        let mut selected = ends
+            .filter(|(run, _)| !run.skip && run.row_count > 0)
+            .peekable();
+        let dictionary = pages[0].offset.saturating_sub(start).max(0);
+        let mut extents = vec![Extent::try_new(start, dictionary, 0)?];
+        for (number, page) in pages.iter().enumerate() {
+            let Some(own) = indexed_rows(pages, number, stored.num_rows() as usize) else {
+                return exec_err!(
+                    "the file is damaged: the rows of its offset index do not ascend"
+                );
+            };
+            while selected.next_if(|(_, end)| *end <= own.start).is_some() {}
+            let next = selected.peek().map(|(run, end)| end - run.row_count);
+            if !own.is_empty() && next.is_some_and(|start| start < own.end) {
+                let len = page.compressed_page_size.into();
+                extents.push(Extent::try_new(page.offset, len, number)?);
+            }
+        }
+        Ok(extents)
+    }
+}
+
+impl Extent {
+    fn try_new(start: i64, len: i64, first_page: usize) -> Result<Self> {
+        match (u64::try_from(start), u64::try_from(len)) {
+            (Ok(start), Ok(len)) => Ok(Self {
+                bytes: start..start + len,
+                first_page,
+            }),
+            _ => exec_err!("the file is damaged: it has a negative offset or size"),
+        }
+    }
+}
+
+/// The rows of page `number`, if the index is sound there.
+pub(super) fn indexed_rows(
+    pages: &[PageLocation],
+    number: usize,
+    group_rows: usize,
+) -> Option<Range<usize>> {
+    let start = pages.get(number)?.first_row_index as usize;
+    let end = pages
+        .get(number + 1)
+        .map_or(group_rows, |next| next.first_row_index as usize);
+    (start <= end && end <= group_rows && (number > 0 || start == 0)).then_some(start..end)
 }

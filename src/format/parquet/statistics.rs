@@ -3,64 +3,126 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use arrow::array::{Array, make_comparator};
+use arrow::array::{Array, ArrayRef, make_comparator};
 use arrow::compute::SortOptions;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{Field, SchemaRef};
 use datafusion::common::stats::Precision;
-use datafusion::common::{Result, ScalarValue, Statistics};
-use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
+use datafusion::common::{ColumnStatistics as Summary, ScalarValue, Statistics};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use itertools::Itertools;
 use parquet::arrow::arrow_reader::ArrowReaderMetadata;
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::statistics::Statistics as ChunkStatistics;
 
+use super::leaves::by_name;
 use super::zones::ColumnStatistics;
 use crate::format::zones::{ColumnZones, value_type};
 
-/// The statistics of the columns of `table_schema` in one file. All that is exact is proven, but
-/// for float bounds, which leave NaN out.
-pub fn file_statistics(
-    metadata: &ArrowReaderMetadata,
-    table_schema: &SchemaRef,
-) -> Result<Statistics> {
-    let footer = metadata.metadata();
-    // A nested column has no bounds, and DataFusion is slow to find that out.
-    let flat = table_schema
-        .fields()
-        .iter()
-        .map(|field| match field.data_type().is_nested() {
-            true => Arc::new(Field::new(field.name(), DataType::Binary, true)),
-            false => Arc::clone(field),
-        });
-    let flat = Arc::new(Schema::new(flat.collect_vec()));
-    let mut statistics = DFParquetMetadata::statistics_from_parquet_metadata(footer, &flat)?;
-    let groups = filled_row_groups(metadata);
-    for (field, column) in (table_schema.fields().iter()).zip(&mut statistics.column_statistics) {
-        // Writers estimate it.
-        column.distinct_count = column.distinct_count.to_inexact();
-        if field.data_type().is_nested() {
-            *column = datafusion::common::ColumnStatistics::new_unknown();
-            continue;
+/// The statistics of the columns of `table_schema` in one file. All that is exact is proven.
+pub fn file_statistics(metadata: &ArrowReaderMetadata, table_schema: &SchemaRef) -> Statistics {
+    let (groups, stored) = (
+        filled_row_groups(metadata),
+        by_name(metadata.schema().fields()),
+    );
+    let rows = groups.iter().map(|&group| rows_in(metadata, group));
+    let rows = rows.fold(0, usize::saturating_add);
+    let summarize = |field: &Field| {
+        let data_type = field.data_type();
+        let mut summary = match stored.get(field.name().as_str()) {
+            _ if data_type.is_nested() => return Summary::new_unknown(),
+            Some((stored, _)) if stored.data_type().is_nested() => Summary::new_unknown(),
+            Some((stored, leaves)) => of_column(metadata, &groups, field, stored, leaves.start),
+            None => {
+                let null = ScalarValue::try_from(value_type(data_type));
+                let bound = null.map_or(Precision::Absent, Precision::Exact);
+                (Summary::new_unknown().with_null_count(Precision::Exact(rows)))
+                    .with_min_value(bound.clone())
+                    .with_max_value(bound)
+            }
+        };
+        if let Some(width) = data_type.primitive_width() {
+            summary.byte_size = Precision::Exact(width.saturating_mul(rows));
         }
-        if metadata.schema().fields().find(field.name()).is_none() {
-            continue;
-        }
-        let zones = uncast_zones(metadata, field, &groups);
-        let nulls = zones.as_ref().and_then(|zones| zones.nulls.iter().sum());
-        column.null_count = nulls.map_or(Precision::Absent, |n: u64| Precision::Exact(n as usize));
-        let is_bounded = zones.is_some_and(|zones| {
-            groups.iter().enumerate().all(|(zone, &group)| {
-                let rows = footer.row_group(group).num_rows() as u64;
-                has_bounds(&zones, zone)
-                    || zones.nulls.is_valid(zone) && zones.nulls.value(zone) == rows
-            })
-        });
-        if !is_bounded {
-            column.min_value = Precision::Absent;
-            column.max_value = Precision::Absent;
-        }
+        summary
+    };
+    Statistics {
+        num_rows: Precision::Exact(rows),
+        total_byte_size: Precision::Absent,
+        column_statistics: table_schema
+            .fields()
+            .iter()
+            .map(|it| summarize(it))
+            .collect(),
     }
-    Ok(statistics)
+}
+
+/// The table's `field`, which the file has as `stored`, in `leaf`.
+fn of_column(
+    metadata: &ArrowReaderMetadata,
+    groups: &[usize],
+    field: &Field,
+    stored: &Field,
+    leaf: usize,
+) -> Summary {
+    let chunk = |&group| metadata.metadata().row_group(group).column(leaf);
+    let chunks = groups.iter().map(chunk).collect_vec();
+    let bytes = chunks.iter().map(|it| it.uncompressed_size() as usize);
+    let mut summary = Summary::new_unknown();
+    summary.byte_size = Precision::Inexact(bytes.fold(0, usize::saturating_add));
+    let distinct = (chunks.iter()).filter_map(|it| it.statistics()?.distinct_count_opt());
+    if 4 * distinct.clone().count() >= 3 * chunks.len()
+        && let Some(most) = distinct.max()
+    {
+        summary.distinct_count = Precision::Inexact(most as usize);
+    }
+
+    // A cast may change order and nulls.
+    let column = ColumnStatistics::of_leaf(metadata, stored, leaf);
+    let column = column.filter(|_| stored.data_type() == field.data_type());
+    let Some(zones) = column.and_then(|column| column.of_row_groups(groups).ok()) else {
+        return summary;
+    };
+    let nulls = (zones.nulls.iter()).try_fold(0, |sum: u64, nulls| sum.checked_add(nulls?));
+    summary.null_count = nulls.map_or(Precision::Absent, |n| Precision::Exact(n as usize));
+    let is_bounded = groups.iter().enumerate().all(|(zone, &group)| {
+        let rows = rows_in(metadata, group) as u64;
+        has_bounds(&zones, zone) || zones.nulls.is_valid(zone) && zones.nulls.value(zone) == rows
+    });
+    // Float bounds leave NaN out.
+    if is_bounded && !value_type(field.data_type()).is_floating() {
+        let bound =
+            |bounds: &Option<_>, is_greatest| outermost(bounds.as_ref()?, &chunks, is_greatest);
+        summary.min_value = bound(&zones.min, false).unwrap_or_default();
+        summary.max_value = bound(&zones.max, true).unwrap_or_default();
+    }
+    summary
+}
+
+/// The least or the greatest of the `bounds` of `chunks`. It is exact unless it may be truncated.
+fn outermost(
+    bounds: &ArrayRef,
+    chunks: &[&ColumnChunkMetaData],
+    is_greatest: bool,
+) -> Option<Precision<ScalarValue>> {
+    let compare = make_comparator(bounds, bounds, SortOptions::new(is_greatest, false)).ok()?;
+    let is_exact = |zone: usize| {
+        chunks[zone].statistics().is_some_and(match is_greatest {
+            true => ChunkStatistics::max_is_exact,
+            false => ChunkStatistics::min_is_exact,
+        })
+    };
+    let zones = 0..chunks.len();
+    let zone = zones.min_by(|&a, &b| compare(a, b).then(is_exact(b).cmp(&is_exact(a))))?;
+    let bound = ScalarValue::try_from_array(bounds, zone).ok()?;
+    Some(match is_exact(zone) || bound.is_null() {
+        true => Precision::Exact(bound),
+        false => Precision::Inexact(bound),
+    })
+}
+
+fn rows_in(metadata: &ArrowReaderMetadata, group: usize) -> usize {
+    metadata.metadata().row_group(group).num_rows() as usize
 }
 
 /// The order that the whole file is in. A footer declares one only within each row group, so
@@ -93,16 +155,21 @@ pub fn file_ordering(
     LexOrdering::new(keys.collect_vec())
 }
 
-/// The least value of column `name` in each of the row groups numbered `groups`, where known.
-pub fn least_values(
+/// The least and the greatest value of column `name` in each of the row groups numbered `groups`.
+/// They are null where they are not known.
+pub fn bounds_of(
     metadata: &ArrowReaderMetadata,
     name: &str,
     groups: &[usize],
-) -> Option<Vec<ScalarValue>> {
+) -> Option<Vec<(ScalarValue, ScalarValue)>> {
     let zones = ColumnStatistics::new(metadata, name)?.of_row_groups(groups);
-    let min = zones.ok()?.min?;
-    let values = (0..min.len()).map(|zone| ScalarValue::try_from_array(&min, zone).ok());
-    values.collect()
+    let ColumnZones { min, max, .. } = zones.ok()?;
+    let value =
+        |bound: &Option<ArrayRef>, zone| ScalarValue::try_from_array(bound.as_ref()?, zone).ok();
+    let zones = 0..groups.len();
+    zones
+        .map(|at| value(&min, at).zip(value(&max, at)))
+        .collect()
 }
 
 /// Those of `tied` that may begin with the value on which the zone before them ends, or `None` if

@@ -26,14 +26,14 @@ impl Reader<'_> {
         self.0.split_off_first().copied().ok_or(Stop::Short)
     }
 
-    fn pass(&mut self, len: u64) -> Result<(), Stop> {
+    pub fn pass(&mut self, len: u64) -> Result<(), Stop> {
         self.0
             .split_off(..len as usize)
             .map(drop)
             .ok_or(Stop::Short)
     }
 
-    fn varint(&mut self) -> Result<u64, Stop> {
+    pub fn varint(&mut self) -> Result<u64, Stop> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
             let byte = self.byte()?;

@@ -2,9 +2,11 @@
 
 use arrow::array::BooleanArray;
 use arrow::compute::nullif;
+use arrow::datatypes::Field;
 use datafusion::common::Result;
 use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
+use parquet::arrow::parquet_column;
 use parquet::basic::{ColumnOrder, ConvertedType, SortOrder, Type};
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 
@@ -21,13 +23,22 @@ pub struct ColumnStatistics<'a> {
 impl<'a> ColumnStatistics<'a> {
     /// `None` if the file lacks the column, or it is nested.
     pub fn new(metadata: &'a ArrowReaderMetadata, name: &str) -> Option<Self> {
+        let (leaf, field) = parquet_column(metadata.parquet_schema(), metadata.schema(), name)?;
+        Self::of_leaf(metadata, field, leaf)
+    }
+
+    /// The same for a `field` of the file that is known to be stored in `leaf`.
+    pub fn of_leaf(
+        metadata: &'a ArrowReaderMetadata,
+        field: &'a Field,
+        leaf: usize,
+    ) -> Option<Self> {
         let converter =
-            StatisticsConverter::try_new(name, metadata.schema(), metadata.parquet_schema());
-        let converter = converter.ok()?.with_missing_null_counts_as_zero(false);
+            StatisticsConverter::from_column_index(leaf, field, metadata.parquet_schema());
         Some(Self {
             footer: metadata.metadata(),
-            leaf: converter.parquet_column_index()?,
-            converter,
+            converter: converter.ok()?.with_missing_null_counts_as_zero(false),
+            leaf,
         })
     }
 

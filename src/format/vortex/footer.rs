@@ -18,9 +18,10 @@ use vortex::session::registry::ReadContext;
 
 use super::columns::Column;
 use super::{SESSION, from_vortex};
+use crate::format::errors::catch_damage;
 use crate::format::limits::{check_footer_size, check_limit};
-use crate::format::read::{catch_damage, version};
 use crate::format::storage::Storage;
+use crate::format::version::version;
 
 /// A row group has about this many stored bytes, or fewer.
 const GROUP_BYTES: u64 = 32 << 20;

@@ -27,8 +27,8 @@ use vortex::layout::segments::{SegmentFuture, SegmentId, SegmentSource};
 use super::selection::VortexSelection;
 use super::{SESSION, from_vortex};
 use crate::format::HostBatches;
+use crate::format::errors::{catch_damage, catch_damage_async};
 use crate::format::nulls::push_down_struct_nulls;
-use crate::format::read::{catch_damage, catch_damage_async};
 use crate::format::source::Source;
 
 /// Reads the selected segments, which are added to `pages`, and returns their rows.

@@ -13,7 +13,7 @@ use super::Vortex;
 use super::footer::VortexFooter;
 use crate::array::VIEW_BYTES;
 use crate::format::Size;
-use crate::format::read::in_file;
+use crate::format::errors::in_file;
 use crate::format::selection::{RowGroupSelection, Selection};
 use crate::format::storage::{RangeSets, Storage};
 

@@ -20,7 +20,7 @@ use vortex_datafusion::{VortexFormat, VortexFormatFactory};
 
 use super::SESSION;
 use super::footer::VortexFooter;
-use crate::format::read::in_file;
+use crate::format::errors::in_file;
 use crate::format::storage::Storage;
 
 /// Whether `format` reads Vortex files.

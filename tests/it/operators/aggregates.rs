@@ -234,3 +234,25 @@ async fn a_float_sum_equals_itself_in_a_subquery() {
         assert_eq!(run(&both.ours, sql).await.rows().len(), 1);
     }
 }
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn grouping_sets_of_every_form_and_of_no_rows() {
+    let both = Both::new(18, 2500).await;
+    run(&both.ours, TINY_BATCHES).await;
+    let functions = "count(*), sum(d), avg(x), max(phrase), count(distinct n), count(distinct dt)";
+    for (keys, sets) in [
+        ("k, s, grouping(s)", "rollup (k, s)"),
+        ("b, label, edge", "cube (b, label, edge)"),
+        ("k, b", "grouping sets ((k), (b), (k), (), ())"),
+        ("k, b", "grouping sets ((k), (b))"),
+        ("1", "grouping sets (())"),
+    ] {
+        for rows in ["t", "(select * from t where id + 1 < 0)"] {
+            both.on_device(&format!(
+                "select {keys}, {functions} from {rows} group by {sets}"
+            ))
+            .await;
+        }
+    }
+}

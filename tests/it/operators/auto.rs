@@ -16,7 +16,9 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::SessionContext;
 
 use crate::gpu;
-use crate::sql::support::{Side, answer, assert_mentions, run};
+use crate::sql::support::{
+    Folder, Side, answer, assert_mentions, batch, create_table, encode, integers, paged, run,
+};
 
 /// One file of two integer columns, which does not exist.
 #[derive(Debug)]
@@ -118,4 +120,51 @@ async fn a_repeated_query_moves_to_the_device_once_its_kernels_are_compiled() {
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
     }
     panic!("the kernels were never compiled");
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn a_query_that_statistics_cut_short_stays_on_the_host() {
+    const ROWS: i64 = 1_000_000;
+    let shuffled = (0..ROWS).map(|row| row * 7919 % ROWS);
+    let rows = batch([("id", integers(0..ROWS)), ("n", integers(shuffled))]);
+    let layout = paged(250_000, 2000).set_dictionary_enabled(false);
+    let (folder, ctx) = (Folder::of(&rows, layout), session().await);
+    run(&ctx, "set datafusion.execution.target_partitions = 1").await;
+    create_table(&ctx, &folder.path("")).await.unwrap();
+    for (sql, is_cut_short) in [
+        ("select sum(n) from t where id = 300000", true),
+        (
+            "select sum(n) from t where id between 249000 and 251000",
+            true,
+        ),
+        ("select sum(n) from t where id > 1000", false),
+        (
+            "select sum(id) from t where n between 400000 and 600000",
+            false,
+        ),
+    ] {
+        let plan = plan(&ctx, sql).await;
+        assert_eq!(
+            plan.contains("GPU to be faster"),
+            is_cut_short,
+            "{sql}\n{plan}"
+        );
+    }
+
+    let layout = paged(5000, 5000).set_dictionary_enabled(false);
+    folder.put("0.parquet", encode(&rows, layout));
+    for (sql, is_cut_short) in [
+        ("select * from t order by id desc limit 5", true),
+        ("select * from t where n % 2 = 0 order by id limit 5", true),
+        ("select * from t where id % 2 = 0 order by n limit 5", false),
+        ("select * from t order by id + n limit 5", false),
+    ] {
+        let plan = plan(&ctx, sql).await;
+        assert_eq!(
+            plan.contains("GPU to be faster"),
+            is_cut_short,
+            "{sql}\n{plan}"
+        );
+    }
 }

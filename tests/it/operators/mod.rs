@@ -10,6 +10,7 @@ mod plans;
 pub mod random_queries;
 mod sorts;
 mod tables;
+mod unions;
 
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::SessionContext;

@@ -34,8 +34,8 @@ async fn explain_says_why_a_node_is_on_the_host() {
             "AggregateExec: the aggregate median(",
         ),
         (
-            "select k, count(*) from t group by rollup (k)",
-            "grouping sets are not supported",
+            "select count(*) from t group by cube (k, b, n, s, x, d)",
+            "over 32 grouping sets are not supported",
         ),
         (
             "select rank() over (ORDER BY id) from t",

@@ -155,7 +155,8 @@ impl Generator {
     }
 
     fn query(&mut self) -> String {
-        let mut from = format!("{} l", self.pick("t;u;m"));
+        let rows = self.pick("t;u;m;(select * from t union all select * from u)");
+        let mut from = format!("{rows} l");
         let mut conditions = vec!["true".to_owned()];
         if self.rng.random_bool(0.3) {
             let (not, table, on) = (
@@ -181,7 +182,10 @@ impl Generator {
         let mut tail = String::new();
         if is_grouped {
             if !columns.is_empty() {
-                tail = format!(" group by {}", (1..=columns.len()).join(", "));
+                tail = match self.pick(";;rollup;cube") {
+                    "" => format!(" group by {}", (1..=columns.len()).join(", ")),
+                    sets => format!(" group by {sets} ({})", columns.join(", ")),
+                };
             }
             columns.extend(self.several(1..4, Self::aggregate));
         }

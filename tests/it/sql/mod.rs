@@ -24,6 +24,7 @@ macro_rules! on_both_sides {
 
 mod bad_input;
 mod foreign_scans;
+mod manual;
 mod memory;
 mod partition_exec;
 mod pruning;
@@ -40,3 +41,4 @@ pub mod tpch;
 mod verify;
 #[cfg(feature = "vortex")]
 mod vortex;
+mod wide;

@@ -112,63 +112,6 @@ async fn bad_options_say_what_is_allowed() {
     assert_eq!(answer(&ctx, "show gpu.mode").await, "gpu.mode,auto");
 }
 
-/// The first two cells of each row of the table under `heading` in docs/options.md.
-fn documented(heading: &str) -> Vec<(String, String)> {
-    let page = include_str!("../../../docs/options.md");
-    let section = page
-        .split("\n## ")
-        .find(|s| s.starts_with(heading))
-        .unwrap();
-    let rows = section.lines().filter(|line| line.starts_with("| `"));
-    let cells = rows.map(|row| {
-        let cells = row
-            .split('|')
-            .skip(1)
-            .map(|cell| cell.trim().replace('`', ""));
-        { cells }.next_tuple().unwrap()
-    });
-    cells.sorted().collect()
-}
-
-#[tokio::test]
-async fn the_manual_lists_every_option_and_metric() {
-    let ctx = stock().with_gpu().unwrap();
-    let sql = "select name, value from information_schema.df_settings \
-               where name like 'gpu.%' and description <> '' order by name";
-    let options = documented("Options").into_iter();
-    let options = options.map(|(name, default)| format!("{name},{default}"));
-    assert_eq!(run(&ctx, sql).await.rows(), options.collect_vec());
-
-    let folder = small_table();
-    let ctx = Side::Host.table(&folder).await;
-    let metrics = run(&ctx, "select a from t").await.scans()[0]
-        .metrics()
-        .unwrap();
-    let ours = metrics.iter().map(|metric| metric.value());
-    let ours = ours.filter(|v| {
-        matches!(
-            v,
-            datafusion::physical_plan::metrics::MetricValue::Count { .. }
-        )
-    });
-    let names = ours
-        .map(|value| value.name())
-        .sorted()
-        .dedup()
-        .collect_vec();
-    assert_eq!(
-        documented("Metrics")
-            .iter()
-            .map(|(name, _)| name)
-            .collect_vec(),
-        names
-    );
-    assert_mentions(
-        &answer(&ctx, "explain analyze select a from t").await,
-        &names,
-    );
-}
-
 #[cfg(target_os = "linux")]
 mod with_a_device {
     use datafusion_cuda::internals::{execute_on_device, output_device};

@@ -3,11 +3,13 @@
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StructArray};
+use arrow::array::{ArrayRef, StringArray, StructArray};
 use arrow::datatypes::Field;
+use itertools::Itertools;
 use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
-use parquet::basic::Compression;
+use parquet::basic::{Compression, Encoding};
 use parquet::file::metadata::ParquetMetaDataReader;
+use parquet::file::properties::WriterVersion;
 
 use super::*;
 
@@ -15,6 +17,7 @@ on_both_sides!(
     footers_past_the_limits_are_refused,
     a_footer_is_refused_unread_by_its_size,
     pages_past_the_limits_are_refused,
+    a_page_that_inflates_past_its_claim_is_refused,
     the_most_compressible_pages_are_read,
     an_offset_index_that_claims_too_many_pages_is_refused,
     deep_structs_are_read,
@@ -185,6 +188,56 @@ async fn pages_past_the_limits_are_refused(side: Side) {
                 &error,
                 &["bad.parquet", "column \"a\"", cause, "the limit is"],
             );
+        }
+    }
+}
+
+async fn a_page_that_inflates_past_its_claim_is_refused(side: Side) {
+    let rows = batch([("a", integers(std::iter::repeat_n(1, 1000)))]);
+    for codec in [
+        Compression::GZIP(Default::default()),
+        Compression::BROTLI(Default::default()),
+    ] {
+        let plain = defaults().set_dictionary_enabled(false);
+        let mut file = encode(&rows, plain.set_compression(codec));
+        // The header starts with the page's type and its size, of 8,000 bytes and some levels.
+        assert_eq!((&file[4..7], file[8]), (&[0x15, 0, 0x15][..], 125));
+        file[8] = 1;
+        let folder = Folder::new();
+        folder.put("bad.parquet", file);
+        let error = error(&side.table(&folder).await, "select sum(a) from t").await;
+        assert_mentions(
+            &error,
+            &["bad.parquet", "column \"a\"", "more than its header"],
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_host_refuses_more_lengths_than_a_page_has_values() {
+    let words = (0..300).map(|row| format!("word {}", row * row));
+    let rows = batch([("s", Arc::new(StringArray::from_iter_values(words)) as _)]);
+    // Blocks of 128 values in 4 parts, and 300 values.
+    let header = [128, 1, 4, 172, 2];
+    for (encoding, runs) in [
+        (Encoding::DELTA_LENGTH_BYTE_ARRAY, 1),
+        (Encoding::DELTA_BYTE_ARRAY, 2),
+    ] {
+        for version in [WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0] {
+            let plain = defaults().set_dictionary_enabled(false);
+            let file = encode(
+                &rows,
+                plain.set_encoding(encoding).set_writer_version(version),
+            );
+            let starts = file.windows(header.len()).positions(|it| it == header);
+            assert_eq!(starts.clone().count(), runs);
+            for start in starts {
+                let (mut file, claim, folder) = (file.clone(), varint(1 << 45), Folder::new());
+                file[start + 3..][..claim.len()].copy_from_slice(&claim);
+                folder.put("bad.parquet", file);
+                let error = error(&Side::Host.table(&folder).await, "select s from t").await;
+                assert_mentions(&error, &["bad.parquet", "lengths, and the limit is 300"]);
+            }
         }
     }
 }

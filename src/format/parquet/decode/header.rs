@@ -12,8 +12,9 @@ use crate::format::limits::check_limit;
 use crate::format::parquet::thrift::{FALSE, I16, I64, Reader, STRUCT, Stop, TRUE};
 use crate::format::source::Source;
 
-/// One row may hold all of a page's list items, so they cannot be decoded a batch at a time.
-const MOST_LIST_ITEMS: u64 = 1 << 28;
+/// Some pages cannot be decoded a batch at a time: one row may hold all of a page's list items, and
+/// delta-encoded strings follow all of their lengths.
+const MOST_VALUES_AT_ONCE: u64 = 1 << 28;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PageHeader {
@@ -86,19 +87,26 @@ impl<'a> HeaderReader<'a> {
     }
 }
 
-/// Checks the headers of `bytes`, which are whole pages of `chunk`, and counts the data pages.
-pub fn check_pages(chunk: &ColumnChunkMetaData, mut bytes: &[u8]) -> Result<usize> {
-    let mut count = 0;
+/// What the headers of some pages say.
+#[derive(Default)]
+pub struct PageClaims {
+    pub(crate) data_pages: usize,
+    /// The size of the largest, once decompressed.
+    pub(crate) most_bytes: usize,
+}
+
+/// Checks the headers of `bytes`, which are whole pages of `chunk`.
+pub fn check_pages(chunk: &ColumnChunkMetaData, mut bytes: &[u8]) -> Result<PageClaims> {
+    let mut claims = PageClaims::default();
     while !bytes.is_empty() {
         let header = PageHeader::parse(bytes)?.map_or_else(past_the_end, Ok)?;
         header.check(chunk, bytes.len() as u64)?;
-        count += usize::from(!matches!(
-            header.kind,
-            PageKind::Dictionary | PageKind::Index
-        ));
+        let is_data = !matches!(header.kind, PageKind::Dictionary | PageKind::Index);
+        claims.data_pages += usize::from(is_data);
+        claims.most_bytes = claims.most_bytes.max(header.plain_size as usize);
         bytes = &bytes[header.header_size as usize + header.stored_size as usize..];
     }
-    Ok(count)
+    Ok(claims)
 }
 
 fn past_the_end<T>() -> Result<T> {
@@ -130,11 +138,13 @@ impl PageHeader {
         };
         let most_bytes = stored * most_expansion(chunk.compression());
         check_limit("it", size, "bytes once decompressed", most_bytes)?;
+        let is_decoded_at_once = chunk.column_descr().max_rep_level() > 0
+            || matches!(self.encoding, Encoding::DeltaLength | Encoding::DeltaPrefix);
         let most_values = match (self.kind, chunk.column_type()) {
             (PageKind::Dictionary, Physical::BOOLEAN) => size * 8,
             (PageKind::Dictionary, Physical::FIXED_LEN_BYTE_ARRAY) => size.max(1),
             (PageKind::Dictionary, _) => size / 4,
-            _ if chunk.column_descr().max_rep_level() > 0 => MOST_LIST_ITEMS.max(size * 8),
+            _ if is_decoded_at_once => MOST_VALUES_AT_ONCE.max(size * 8),
             _ => u64::MAX,
         };
         check_limit("it", self.entries.into(), "values", most_values)

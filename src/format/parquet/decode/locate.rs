@@ -4,17 +4,16 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use datafusion::common::{DataFusionError, Result, exec_datafusion_err, exec_err};
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use itertools::Itertools;
 use parquet::file::metadata::ColumnChunkMetaData;
-use parquet::file::page_index::offset_index::PageLocation;
 
 use super::columns::{Columns, LeafColumn};
 use super::header::{HeaderReader, PageHeader, PageKind};
 use super::on_host;
 use crate::device::Stream;
-use crate::format::parquet::selection::ParquetSelection;
-use crate::format::read::in_file;
+use crate::format::errors::in_file;
+use crate::format::parquet::selection::{Extent, ParquetSelection, indexed_rows};
 use crate::format::source::Source;
 
 /// The headers of a round are read in about this many tasks.
@@ -34,12 +33,6 @@ struct ChunkExtents {
     group: usize,
     leaf: usize,
     extents: Vec<Extent>,
-}
-
-/// Whole pages.
-struct Extent {
-    bytes: Range<u64>,
-    first_page: usize,
 }
 
 /// A selection whose pages are known.
@@ -106,79 +99,6 @@ pub(super) fn in_page(
     in_file(&selection.object, error)
 }
 
-fn page_locations<'a>(
-    selection: &'a ParquetSelection,
-    group: usize,
-    leaf: &LeafColumn,
-) -> Option<&'a [PageLocation]> {
-    let index = selection
-        .metadata
-        .metadata()
-        .offset_index()?
-        .get(group)?
-        .get(leaf.index)?;
-    Some(index.page_locations().as_slice()).filter(|pages| !pages.is_empty())
-}
-
-/// The rows of page `number`, if the index is sound there.
-fn indexed_rows(pages: &[PageLocation], number: usize, group_rows: usize) -> Option<Range<usize>> {
-    let start = pages.get(number)?.first_row_index as usize;
-    let end = pages
-        .get(number + 1)
-        .map_or(group_rows, |next| next.first_row_index as usize);
-    (start <= end && end <= group_rows && (number > 0 || start == 0)).then_some(start..end)
-}
-
-/// Whether any of the ascending `ranges` meets `rows`.
-pub(super) fn overlaps(ranges: &[Range<usize>], rows: &Range<usize>) -> bool {
-    let next = ranges.partition_point(|range| range.end <= rows.start);
-    !rows.is_empty() && ranges.get(next).is_some_and(|range| range.start < rows.end)
-}
-
-fn byte_range(start: i64, len: i64) -> Result<Range<u64>> {
-    match (u64::try_from(start), u64::try_from(len)) {
-        (Ok(start), Ok(len)) => Ok(start..start + len),
-        _ => exec_err!("the file is damaged: it has a negative offset or size"),
-    }
-}
-
-fn extents(
-    chunk: &ColumnChunkMetaData,
-    pages: Option<&[PageLocation]>,
-    selected: &[Range<usize>],
-    group_rows: usize,
-) -> Result<Vec<Extent>> {
-    let start = chunk
-        .dictionary_page_offset()
-        .unwrap_or(chunk.data_page_offset());
-    let bytes = byte_range(start, chunk.compressed_size())?;
-    let Some(pages) = pages else {
-        return Ok(vec![Extent {
-            bytes,
-            first_page: 0,
-        }]);
-    };
-
-    let dictionary = byte_range(start, pages[0].offset.saturating_sub(start).max(0))?;
-    let mut extents = vec![Extent {
-        bytes: dictionary,
-        first_page: 0,
-    }];
-    for (number, page) in pages.iter().enumerate() {
-        let Some(rows) = indexed_rows(pages, number, group_rows) else {
-            return exec_err!("the file is damaged: the rows of its offset index do not ascend");
-        };
-        if overlaps(selected, &rows) {
-            let bytes = byte_range(page.offset, page.compressed_page_size.into())?;
-            extents.push(Extent {
-                bytes,
-                first_page: number,
-            });
-        }
-    }
-    Ok(extents)
-}
-
 impl OpenSelection {
     /// Asks the store for the selected chunks or, where an offset index allows, pages.
     pub async fn open(selection: ParquetSelection) -> Result<Self> {
@@ -186,13 +106,8 @@ impl OpenSelection {
         let columns = Columns::try_new(&selection).map_err(named)?;
         let mut chunks = Vec::new();
         for group in &selection.row_groups {
-            let stored = selection.metadata.metadata().row_group(group.index);
-            let selected = selection.row_ranges(group);
             for (leaf, column) in columns.leaves.iter().enumerate() {
-                let pages = page_locations(&selection, group.index, column);
-                let (chunk, rows) = (stored.column(column.index), stored.num_rows() as usize);
-                let pages = pages.filter(|_| group.rows.is_some());
-                let extents = extents(chunk, pages, &selected, rows).map_err(named)?;
+                let extents = selection.extents(group, column.index).map_err(named)?;
                 chunks.push(ChunkExtents {
                     group: group.index,
                     leaf,
@@ -303,7 +218,8 @@ impl OpenSelection {
             .num_rows() as usize;
         let is_flat = column.descriptor.max_rep_level() == 0;
         let is_indexed = wanted.extents.len() > 1;
-        let index = page_locations(&self.selection, chunk.group, column).filter(|_| is_indexed);
+        let index = self.selection.page_locations(chunk.group, column.index);
+        let index = index.filter(|_| is_indexed);
         if index.is_none() && !is_flat {
             return Ok(None);
         }

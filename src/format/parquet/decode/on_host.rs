@@ -1,20 +1,18 @@
 //! The two things that the host does to a page's bytes on the device's behalf.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use datafusion::common::{Result, exec_datafusion_err};
 use parquet::column::page::PageReader;
 use parquet::file::metadata::ColumnChunkMetaData;
-use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::header::PageKind;
 use super::locate::StoredPage;
 use super::tables::LevelFormat;
-use crate::format::read::catch_damage;
+use crate::format::errors::catch_damage;
+use crate::format::parquet::pages::CheckedPages;
 use crate::format::source::Source;
 
-/// The page's body, decompressed by the parquet crate.
+/// The page's body, decompressed.
 pub(super) fn inflate(
     source: &Source,
     chunk: &ColumnChunkMetaData,
@@ -27,7 +25,8 @@ pub(super) fn inflate(
         .set_total_compressed_size(stored.len() as i64)
         .build()?;
     let inflated = catch_damage(|| {
-        let reader = SerializedPageReader::new(Arc::new(Bytes::from(stored)), &alone, 0, None);
+        let most_bytes = page.header.plain_size as usize;
+        let reader = CheckedPages::try_new(Bytes::from(stored), &alone, 0, None, most_bytes);
         let page = reader.and_then(|mut reader| reader.get_next_page());
         page.map_err(|error| exec_datafusion_err!("{error}"))
     })?;

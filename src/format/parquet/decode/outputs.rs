@@ -10,7 +10,7 @@ use super::fetch::Piece;
 use super::tables::{Conversion, Output, Parent, SLOTS, VALID};
 use crate::array::{Bitmap, DeviceArray, DeviceBatch, Layout, Offsets};
 use crate::device::{Arena, DeviceBuffer, Ptr, Stream};
-use crate::format::read::in_file;
+use crate::format::errors::in_file;
 
 /// Batches whose buffers are yet to be written, and the tables that say where.
 pub(super) struct Outputs {

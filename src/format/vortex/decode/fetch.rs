@@ -6,7 +6,7 @@ use datafusion::common::Result;
 
 use crate::device::{Arena, DeviceBuffer, Stream};
 use crate::format::Piece;
-use crate::format::read::in_file;
+use crate::format::errors::in_file;
 use crate::format::vortex::Vortex;
 
 /// The segments of some pieces, in device memory.

@@ -10,7 +10,7 @@ use vortex::dtype::{DType, Nullability};
 use super::node::{Child, Form};
 use super::segment::{self, node, primitive};
 use crate::device::Stream;
-use crate::format::read::in_file;
+use crate::format::errors::in_file;
 use crate::format::source::Source;
 use crate::format::vortex::columns::{Chunk, Stored, overlapping};
 use crate::format::vortex::selection::VortexSelection;

@@ -1,16 +1,12 @@
-//! Versions of files, and errors that name them.
+//! What tells one version of a file, and one store, from another.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use object_store::{ObjectMeta, ObjectStore};
-
-use crate::device::join;
 
 /// In a store's URL, asks our registries for the store that the user registered.
 pub const UNWRAPPED: &str = "unwrapped";
@@ -70,37 +66,4 @@ pub fn check_answer(listed: &ObjectMeta, sent: &ObjectMeta) -> Result<()> {
 /// The error for a file that is no longer the version that was listed.
 pub fn changed() -> DataFusionError {
     exec_datafusion_err!("the file changed during the query")
-}
-
-/// Runs `work`, which may wait for a disk, off Tokio's workers.
-pub async fn off_workers<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    join(SpawnedTask::spawn_blocking(work)).await?
-}
-
-/// `error`, under the name of the file that caused it.
-pub fn in_file(object: &ObjectMeta, error: impl Into<DataFusionError>) -> DataFusionError {
-    let context = format!("Cannot read '{}'", object.location);
-    error.into().context(context)
-}
-
-/// Runs a parser that panics on some damaged files, and makes an error of that.
-pub fn catch_damage<T>(parse: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(parse)).unwrap_or_else(|panic| Err(damage(panic)))
-}
-
-/// [`catch_damage`] for a parser that reads as it goes.
-pub async fn catch_damage_async<T>(parse: impl Future<Output = Result<T>>) -> Result<T> {
-    let outcome = futures::FutureExt::catch_unwind(AssertUnwindSafe(parse)).await;
-    outcome.unwrap_or_else(|panic| Err(damage(panic)))
-}
-
-fn damage(panic: Box<dyn std::any::Any + Send>) -> DataFusionError {
-    let message = panic.downcast_ref::<String>().map(String::as_str);
-    let message = message.or_else(|| panic.downcast_ref::<&str>().copied());
-    exec_datafusion_err!(
-        "the file seems damaged: {}",
-        message.unwrap_or("no details")
-    )
 }
