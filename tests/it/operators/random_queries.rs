@@ -184,7 +184,12 @@ impl Generator {
             if !columns.is_empty() {
                 tail = match self.pick(";;rollup;cube") {
                     "" => format!(" group by {}", (1..=columns.len()).join(", ")),
-                    sets => format!(" group by {sets} ({})", columns.join(", ")),
+                    sets => {
+                        // DataFusion drops a constant key from the order, though some sets lack it.
+                        let keys = self.pick("l.k l.label;l.s;l.x l.b l.dt").split(' ');
+                        columns = keys.map(String::from).collect();
+                        format!(" group by {sets} ({})", columns.join(", "))
+                    }
                 };
             }
             columns.extend(self.several(1..4, Self::aggregate));
