@@ -23,6 +23,11 @@ impl KernelCache {
         }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        let entries = self.folder.iter().flat_map(fs::read_dir);
+        entries.flatten().next().is_none()
+    }
+
     pub(super) fn get_or_compile(
         &self,
         key: Hash,

@@ -132,6 +132,11 @@ impl Device {
         Self::started(ordinal).is_some()
     }
 
+    /// Whether this user has yet to compile any kernel, as far as can be told without the driver.
+    pub(crate) fn has_no_kernels_on_disk() -> bool {
+        cache::KernelCache::of_user().is_empty()
+    }
+
     /// The card's number, as CUDA numbers them.
     pub fn ordinal(&self) -> usize {
         self.ordinal

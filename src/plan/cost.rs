@@ -13,6 +13,7 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::node::{Plan, files_of};
+use crate::device::Device;
 use crate::exec::{Flow, GpuScanExec, OperatorExec};
 use crate::scan::{Scan, Shares, TopK};
 
@@ -37,12 +38,20 @@ const SCAN_SECONDS: f64 = 0.002;
 /// The same for a join, an aggregate or a sort.
 const OPERATOR_SECONDS: f64 = 0.0005;
 /// Making the context and loading the kernels, once in a process.
-pub(super) const STARTING_SECONDS: f64 = 0.7;
+const STARTING_SECONDS: f64 = 0.7;
+/// Compiling those, once for each user.
+const INSTALLING_SECONDS: f64 = 2.3;
 /// Compiling a query's own kernels, once for each shape.
 pub(super) const COMPILING_SECONDS: f64 = 0.3;
 
 /// Finding this out reads files under /sys.
 static HOST_CORES: LazyLock<usize> = LazyLock::new(get_available_parallelism);
+
+/// Whether a query that saves so many seconds makes up for starting the device.
+pub(super) fn pays_for_starting(saved: f64) -> bool {
+    saved > STARTING_SECONDS + INSTALLING_SECONDS
+        || saved > STARTING_SECONDS && !Device::has_no_kernels_on_disk()
+}
 
 /// The seconds saved by reading all of `scan` on a warm device. With `stays`, so is what follows it.
 pub(super) fn scan_saving(scan: &Scan, stays: bool) -> f64 {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use super::cost::{
-    COMPILING_SECONDS, STARTING_SECONDS, most_saved, pruned_saving, saving, scan_saving,
+    COMPILING_SECONDS, most_saved, pays_for_starting, pruned_saving, saving, scan_saving,
 };
 use super::lower::lower;
 use super::node::{Plan, files_of};
@@ -49,7 +49,7 @@ pub fn place_scan(scan: &Scan, options: &GpuOptions) -> Result<Placement> {
     let placement = Policy::new(options).place(scan);
     Ok(match placement {
         Placement::Device(ordinal) if options.mode == GpuMode::Auto => {
-            if !Device::is_warm(ordinal) && pruned_saving(scan, false, None) <= STARTING_SECONDS {
+            if !Device::is_warm(ordinal) && !pays_for_starting(pruned_saving(scan, false, None)) {
                 warm(ordinal, Vec::new);
                 return Ok(Placement::Host(TOO_SMALL_TO_START.into()));
             }
@@ -87,7 +87,7 @@ pub(crate) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
         return on_host(TOO_SMALL);
     }
     let was_warm = Device::is_warm(ordinal);
-    if !was_warm && most_saved <= STARTING_SECONDS {
+    if !was_warm && !pays_for_starting(most_saved) {
         warm(ordinal, || {
             on_device()
                 .map(|plan| modules_of(plan.as_ref()))
@@ -103,7 +103,7 @@ pub(crate) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
     if saved <= 0.0 {
         return Ok(placed);
     }
-    if !was_warm && saved <= STARTING_SECONDS {
+    if !was_warm && !pays_for_starting(saved) {
         warm(ordinal, || modules);
         return on_host(TOO_SMALL_TO_START);
     }

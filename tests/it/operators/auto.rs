@@ -168,3 +168,35 @@ async fn a_query_that_statistics_cut_short_stays_on_the_host() {
         );
     }
 }
+
+#[cfg(all(feature = "cli", target_os = "linux"))]
+#[test]
+fn a_new_process_weighs_compiling_every_kernel() {
+    use std::os::unix::fs::FileExt;
+
+    use crate::sql::shell::{binary, outcome};
+    use crate::sql::support::defaults;
+
+    // A second of one core's work by its size, which is a hole between its pages and its footer.
+    let (folder, bytes) = (
+        Folder::new(),
+        encode(&batch([("a", integers([1]))]), defaults()),
+    );
+    folder.put("t.parquet", &bytes);
+    let file = std::fs::File::options()
+        .write(true)
+        .open(folder.path("t.parquet"));
+    file.unwrap().write_all_at(&bytes, 150_000_000).unwrap();
+    let sql = format!(
+        "explain format indent select sum(a) from '{}'",
+        folder.path("t.parquet")
+    );
+    let plan = || {
+        let cache = format!("XDG_CACHE_HOME={}", folder.path(""));
+        let one_core = "DATAFUSION_EXECUTION_TARGET_PARTITIONS=1";
+        outcome(gpu::command("env"), &[&cache, one_core, &binary()], &sql).1
+    };
+    assert_mentions(&plan(), &["to pay for starting"]);
+    folder.put("datafusion-cuda/any.cubin", "");
+    assert_mentions(&plan(), &["GpuAggregateExec"]);
+}
