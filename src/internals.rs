@@ -15,7 +15,8 @@ pub use crate::format::parquet::Parquet;
 pub use crate::format::parquet::decode::{
     Fetched, LocatedSelection, OpenSelection, Piece, check_pages,
 };
-pub use crate::format::parquet::footer::{Footers, parse_footer, reader_metadata};
+pub use crate::format::parquet::footer::{Footers, parse_footer};
+pub use crate::format::parquet::metadata::TableTypes;
 pub use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
 pub use crate::format::selection::Selection;
 pub use crate::format::storage::MergedGap;

@@ -9,8 +9,8 @@ use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion_cuda::Device;
 use datafusion_cuda::internals::{
-    DeviceDecoder, Footers, Format, ParquetSelection, Selection, catch_damage, check_pages,
-    parse_footer, reader_metadata,
+    DeviceDecoder, Footers, Format, ParquetSelection, Selection, TableTypes, catch_damage,
+    check_pages, parse_footer,
 };
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use object_store::memory::InMemory;
@@ -39,8 +39,11 @@ pub fn parquet_footer(input: &[u8]) -> bool {
     if let Some(chunk) = groups.flat_map(|group| group.columns()).next() {
         (0..input.len().min(64)).for_each(|start| drop(check_pages(chunk, &input[start..])));
     }
-    let (schema, options) = (Schema::empty(), ParquetOptions::default());
-    catch_damage(|| reader_metadata(Arc::new(footer), None, &schema, &options)).is_ok()
+    catch_damage(|| any_types().pair(Arc::new(footer), None)).is_ok()
+}
+
+fn any_types() -> TableTypes {
+    TableTypes::new(Arc::new(Schema::empty()), ParquetOptions::default())
 }
 
 /// A Parquet file.
@@ -49,7 +52,7 @@ pub fn parquet(input: &[u8]) -> bool {
         let (runtime, options) = (RuntimeEnv::default(), ParquetOptions::default());
         let footers = Footers::new(store.clone().into(), &runtime, &options, Arc::default(), 1);
         let footer = footers.footer(&object).await?;
-        let metadata = catch_damage(|| reader_metadata(footer, None, &Schema::empty(), &options))?;
+        let metadata = catch_damage(|| any_types().pair(footer, None))?;
         let metadata = footers.with_page_index(&object, metadata).await?;
         Ok(ParquetSelection::all(store, object, metadata))
     })

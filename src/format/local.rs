@@ -120,9 +120,15 @@ impl LocalFile {
         self.check_unchanged().map(|()| parts)
     }
 
-    /// The bytes of `range`, if the page cache holds them all.
+    /// The bytes of `ranges`, if the page cache holds them all.
+    pub fn read_if_cached(&self, ranges: &[Range<u64>]) -> Option<Vec<Bytes>> {
+        let parts = ranges.iter().map(|range| self.read_without_waiting(range));
+        let parts = parts.collect::<Option<_>>()?;
+        self.check_unchanged().is_ok().then_some(parts)
+    }
+
     #[cfg_attr(not(target_env = "gnu"), allow(unused_variables))]
-    pub fn read_if_cached(&self, range: &Range<u64>) -> Option<Bytes> {
+    fn read_without_waiting(&self, range: &Range<u64>) -> Option<Bytes> {
         #[cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
         {
             let mut bytes = vec![0u8; (range.end - range.start) as usize];
@@ -135,7 +141,7 @@ impl LocalFile {
             let read = unsafe {
                 libc::preadv2(descriptor, &room, 1, range.start as i64, libc::RWF_NOWAIT)
             };
-            if read == bytes.len() as isize && self.check_unchanged().is_ok() {
+            if read == bytes.len() as isize {
                 return Some(bytes.into());
             }
         }

@@ -89,13 +89,6 @@ impl Storage {
 
     /// The bytes of `range`.
     pub async fn get(&self, object: &ObjectMeta, range: Range<u64>) -> Result<Bytes> {
-        let len = range.end.checked_sub(range.start);
-        if len.is_some_and(|len| len <= SMALL_READ_BYTES)
-            && self.is_in_page_cache(object)
-            && let Some(bytes) = LocalFile::open(object)?.read_if_cached(&range)
-        {
-            return Ok(bytes);
-        }
         let source = self.read(object, vec![vec![range.clone()]]).await?;
         source.bytes(&range)
     }
@@ -134,6 +127,13 @@ impl Storage {
             }
         }
         let ranges = merge(object, &sets, LOCAL_MERGED_GAP)?;
+        let bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+        if bytes <= SMALL_READ_BYTES && !keeps_file && self.is_in_page_cache(object) {
+            let file = opened.insert(LocalFile::open(object)?);
+            if let Some(parts) = file.read_if_cached(&ranges) {
+                return Ok(Source::in_memory(ranges, parts));
+            }
+        }
         let (object, is_direct) = (object.clone(), self.is_direct);
         let read = move || {
             let file = opened.map_or_else(|| LocalFile::open(&object), Ok)?;

@@ -14,7 +14,6 @@ use datafusion::datasource::source::DataSourceExec;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
-use itertools::Itertools;
 
 use crate::format::zones::value_type;
 use crate::options::{GpuMode, GpuOptions};
@@ -82,16 +81,17 @@ pub fn without_unproven_bounds(config: &FileScanConfig) -> Option<FileScanConfig
     };
     let is_unproven = |column: usize, _: &ColumnStatistics| is_float(column);
 
-    let mut changed = false;
-    let mut strip = |statistics: &Statistics, is_unproven: Unproven| {
-        let stripped = without_bounds(statistics, is_unproven);
-        changed |= stripped.is_some();
-        stripped
-    };
+    let table = without_bounds(&config.statistics(), &is_unproven);
+    let files = config.file_groups.iter().flat_map(FileGroup::iter);
+    let mut of_files = files.filter_map(|file| file.statistics.as_deref());
+    if table.is_none() && !of_files.any(|it| without_bounds(it, &is_unproven_in_file).is_some()) {
+        return None;
+    }
     let groups = config.file_groups.iter().map(|group| {
         let files = group.iter().cloned().map(|mut file| {
             let statistics = file.statistics.as_deref();
-            if let Some(stripped) = statistics.and_then(|s| strip(s, &is_unproven_in_file)) {
+            if let Some(stripped) = statistics.and_then(|s| without_bounds(s, &is_unproven_in_file))
+            {
                 file.statistics = Some(Arc::new(stripped));
             }
             file
@@ -99,20 +99,16 @@ pub fn without_unproven_bounds(config: &FileScanConfig) -> Option<FileScanConfig
         let files = FileGroup::from_iter(files);
         match group.file_statistics(None) {
             Some(all) => {
-                let all = strip(all, &is_unproven).unwrap_or_else(|| all.clone());
+                let all = without_bounds(all, &is_unproven).unwrap_or_else(|| all.clone());
                 files.with_statistics(Arc::new(all))
             }
             None => files,
         }
     });
-    let groups = groups.collect_vec();
-    let table = strip(&config.statistics(), &is_unproven);
-    changed.then(|| {
-        FileScanConfigBuilder::from(config.clone())
-            .with_file_groups(groups)
-            .with_statistics(table.unwrap_or_else(|| config.statistics()))
-            .build()
-    })
+    let config = FileScanConfigBuilder::from(config.clone())
+        .with_file_groups(groups.collect())
+        .with_statistics(table.unwrap_or_else(|| config.statistics()));
+    Some(config.build())
 }
 
 type Unproven<'a> = &'a dyn Fn(usize, &ColumnStatistics) -> bool;

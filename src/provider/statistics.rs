@@ -22,7 +22,8 @@ use crate::device::in_task;
 use crate::format::cache_share::CacheShare;
 use crate::format::errors::{catch_damage_async, in_file};
 use crate::format::local::is_stamped;
-use crate::format::parquet::footer::{Footers, reader_metadata};
+use crate::format::parquet::footer::Footers;
+use crate::format::parquet::metadata::TableTypes;
 use crate::format::parquet::statistics::{file_ordering, file_statistics};
 use crate::format::storage::{SMALL_FILE_BYTES, Storage};
 use crate::format::version::version;
@@ -59,14 +60,17 @@ pub async fn attach(
         true => (listed / (4 * at_once)).max(1),
         false => 1,
     };
-    let mut groups = vec![(Vec::new(), Vec::new()); config.file_groups.len()];
+    let room = |group: &FileGroup| (Vec::with_capacity(group.len()), Vec::new());
+    let mut groups = config.file_groups.iter().map(room).collect_vec();
     let mut parts = Vec::new();
     for (group, files) in std::mem::take(&mut config.file_groups)
         .into_iter()
         .enumerate()
     {
-        let files = files.into_inner().into_iter().chunks(each);
-        parts.extend(files.into_iter().map(|part| (group, part.collect_vec())));
+        let mut files = files.into_inner().into_iter();
+        while files.len() > 0 {
+            parts.push((group, files.by_ref().take(each).collect_vec()));
+        }
     }
     let start = |(group, files): (usize, _)| {
         in_task(Arc::clone(&source).describe_all(files)).map_ok(move |files| (group, files))
@@ -151,6 +155,7 @@ fn common_ordering(groups: &[FileGroup]) -> Option<LexOrdering> {
 struct FooterStatistics {
     store: Arc<dyn ObjectStore>,
     footers: Footers,
+    types: TableTypes,
     #[cfg(feature = "vortex")]
     runtime: Arc<datafusion::execution::runtime_env::RuntimeEnv>,
     source: Arc<dyn FileSource>,
@@ -176,6 +181,7 @@ impl FooterStatistics {
         let cache = runtime.cache_manager.get_file_statistic_cache();
         Ok(Self {
             store,
+            types: TableTypes::new(Arc::clone(config.file_schema()), options.clone()),
             footers: Footers::new(storage, runtime, options, Arc::default(), files),
             #[cfg(feature = "vortex")]
             runtime: Arc::clone(runtime),
@@ -258,11 +264,11 @@ impl FooterStatistics {
                 None,
             ));
         }
-        let Some(source) = self.source.downcast_ref::<ParquetSource>() else {
-            return Ok((Statistics::new_unknown(&self.schema), None));
-        };
-        let (schema, options) = (&self.schema, &source.table_parquet_options().global);
-        let metadata = reader_metadata(self.footers.footer(object).await?, None, schema, options)?;
+        let schema = &self.schema;
+        if !self.source.is::<ParquetSource>() {
+            return Ok((Statistics::new_unknown(schema), None));
+        }
+        let metadata = self.types.pair(self.footers.footer(object).await?, None)?;
         let ordering = file_ordering(&metadata, schema);
         Ok((file_statistics(&metadata, schema), ordering))
     }

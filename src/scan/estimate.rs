@@ -12,7 +12,6 @@ use object_store::ObjectStore;
 use parquet::file::metadata::ParquetMetaData;
 
 use super::Scan;
-use crate::format::parquet::footer::reader_metadata;
 use crate::format::parquet::selection::ParquetSelection;
 use crate::format::parquet::{prune, statistics};
 use crate::format::zones::{ZonePruner, value_type};
@@ -115,8 +114,7 @@ impl Scan {
 
     fn known_rows(&self, file: &PartitionedFile) -> Option<ParquetSelection> {
         let KnownFooter { store, footer } = file.extension()?;
-        let schema = self.config.file_schema();
-        let metadata = reader_metadata(Arc::clone(footer), None, schema, &self.options).ok()?;
+        let metadata = self.types.pair(Arc::clone(footer), None).ok()?;
         let object = file.object_meta.clone();
         Some(ParquetSelection::all(Arc::clone(store), object, metadata))
     }
@@ -134,7 +132,7 @@ impl Scan {
             return;
         }
         for selection in selections {
-            if selection.metadata.metadata().offset_index().is_some() {
+            if selection.metadata.footer().offset_index().is_some() {
                 prune::by_page_index(selection, pruner);
             } else if after < before && prune::has_page_statistics(selection, pruner) {
                 // The rows are clustered, so few pages may be left. The scan loads the index for
@@ -161,7 +159,7 @@ impl Scan {
         let bounds = key
             .and_then(|(_, key)| statistics::bounds_of(&selection.metadata, key.name(), &groups));
         let mut bounds = bounds.into_iter().flatten();
-        let rows = selection.metadata.metadata().file_metadata().num_rows();
+        let rows = selection.group_starts().pop().unwrap_or(0);
         let zone = |group| Zone {
             share: file.share * selection.selected_rows(group) as f64 / rows.max(1) as f64,
             bounds: (bounds.next()).and_then(|(min, max)| top?.in_order(min, max)),

@@ -48,6 +48,7 @@ use crate::compute::expr::Place;
 use crate::device::in_task;
 use crate::format::errors::{catch_damage_async, in_file};
 use crate::format::parquet::footer::{FooterLoads, Footers};
+use crate::format::parquet::metadata::TableTypes;
 use crate::format::selection::Selection;
 use crate::format::storage::{Requests, Storage};
 
@@ -80,6 +81,7 @@ pub struct Scan {
     format: FileFormat,
     /// Other formats are pruned and filtered as by the defaults.
     options: ParquetOptions,
+    types: TableTypes,
     projection: ProjectionExprs,
     schema: SchemaRef,
     queues: FileQueues,
@@ -96,6 +98,7 @@ impl Scan {
         let (format, options) = Self::format(config.file_source.as_ref())?;
         Some(Self {
             format,
+            types: TableTypes::new(Arc::clone(config.file_schema()), options.clone()),
             options,
             projection: config.file_source.projection()?.clone(),
             schema: config.projected_schema().ok()?,

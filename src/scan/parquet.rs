@@ -10,12 +10,12 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::utils::collect_columns;
 use itertools::Itertools;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 
 use super::open::Prune;
 use super::{Decoder, PartitionScan};
-use crate::format::parquet::footer::{Footers, reader_metadata};
+use crate::format::parquet::footer::Footers;
 use crate::format::parquet::leaves::leaves_read;
+use crate::format::parquet::metadata::Metadata;
 use crate::format::parquet::selection::ParquetSelection;
 use crate::format::parquet::{Parquet, prune, statistics};
 
@@ -24,20 +24,18 @@ impl Prune for Parquet {
         partition: &PartitionScan,
         file: &PartitionedFile,
     ) -> Result<ParquetSelection> {
-        let (config, options) = (&partition.scan.config, &partition.scan.options);
         let footer = partition.footers.footer(&file.object_meta).await?;
-        let declared = file.arrow_schema.clone();
-        let metadata = reader_metadata(footer, declared, config.file_schema(), options)?;
+        let metadata = (partition.scan.types).pair(footer, file.arrow_schema.clone())?;
         Ok(ParquetSelection {
             store: partition.footers.store().clone(),
             object: file.object_meta.clone(),
             leaves: ProjectionMask::all(),
-            row_groups: prune::requested_rows(file, metadata.metadata())?,
+            row_groups: prune::requested_rows(file, metadata.footer())?,
             metadata,
         })
     }
 
-    fn file_schema(metadata: &ArrowReaderMetadata) -> &SchemaRef {
+    fn file_schema(metadata: &Metadata) -> &SchemaRef {
         metadata.schema()
     }
 
@@ -50,7 +48,7 @@ impl Prune for Parquet {
         let mut leaves = leaves_read(exprs, metadata.schema().fields())?;
         if leaves.is_empty() && decoder == Decoder::Device {
             // The device counts rows by decoding them.
-            let group = metadata.metadata().row_group(selection.row_groups[0].index);
+            let group = metadata.footer().row_group(selection.row_groups[0].index);
             let chunks = group.columns().iter();
             leaves.extend(chunks.position_min_by_key(|c| c.uncompressed_size()));
         }

@@ -4,13 +4,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::datatypes::{Schema, SchemaRef, TimeUnit};
 use datafusion::common::config::ParquetOptions;
-use datafusion::common::{DataFusionError, Result, config_err, exec_datafusion_err, exec_err};
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err, exec_err};
 use datafusion::datasource::physical_plan::parquet::metadata::CachedParquetMetaData;
-use datafusion::datasource::physical_plan::parquet::{
-    Int96Coercer, apply_file_schema_type_coercions,
-};
 use datafusion::execution::cache::cache_manager::{CachedFileMetadataEntry, FileMetadataCache};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::FutureExt;
@@ -19,15 +15,14 @@ use object_store::ObjectMeta;
 use object_store::path::Path;
 use parking_lot::Mutex;
 use parquet::DecodeResult;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::arrow::parquet_to_arrow_schema;
 use parquet::errors::ParquetError;
 use parquet::file::FOOTER_SIZE;
 use parquet::file::metadata::{
-    FileMetaData, FooterTail, PageIndexPolicy, ParquetMetaData, ParquetMetaDataBuilder,
-    ParquetMetaDataPushDecoder, ParquetMetaDataReader,
+    FooterTail, PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder, ParquetMetaDataReader,
 };
 
+use super::metadata::Metadata;
 use super::shape::{check_footer, check_offset_indexes, offset_index_starts};
 use crate::format::VORTEX_ADVICE;
 use crate::format::cache_share::CacheShare;
@@ -116,21 +111,21 @@ impl Footers {
     pub async fn with_page_index(
         &self,
         object: &ObjectMeta,
-        metadata: ArrowReaderMetadata,
-    ) -> Result<ArrowReaderMetadata> {
-        let footer = Arc::clone(metadata.metadata());
+        mut metadata: Metadata,
+    ) -> Result<Metadata> {
+        let footer = Arc::clone(metadata.footer());
         let mut chunks = footer.row_groups().iter().flat_map(|group| group.columns());
         if footer.offset_index().is_some() || chunks.any(|c| c.offset_index_offset().is_none()) {
             return Ok(metadata);
         }
-        let indexed = match self.cached(object) {
+        metadata.footer = match self.cached(object) {
             Some(cached) if cached.offset_index().is_some() => cached,
             _ => {
                 let load = read_page_index(self.store.clone(), object.clone(), footer);
                 self.load_once(object, true, load).await?
             }
         };
-        with_schema(indexed, Some(Arc::clone(metadata.schema())))
+        Ok(metadata)
     }
 
     /// The footer of `object`, if that takes no read.
@@ -255,93 +250,4 @@ pub fn parse_footer(footer: &[u8]) -> Result<ParquetMetaData> {
         let parsed = ParquetMetaDataReader::decode_metadata(footer);
         parsed.map_err(|error| exec_datafusion_err!("its footer is damaged: {error}"))
     })
-}
-
-/// Pairs `footer` with the Arrow types in which to decode it for a table of `table_schema`.
-/// `file_schema` stands in for the schema that the file itself declares.
-pub fn reader_metadata(
-    footer: Arc<ParquetMetaData>,
-    file_schema: Option<SchemaRef>,
-    table_schema: &Schema,
-    options: &ParquetOptions,
-) -> Result<ArrowReaderMetadata> {
-    check_sizes(&footer)?;
-    let declared = with_schema(Arc::clone(&footer), file_schema)?;
-    let mut coerced = apply_file_schema_type_coercions(table_schema, declared.schema());
-    if let Some(unit) = &options.coerce_int96 {
-        let schema = coerced.as_ref().unwrap_or(declared.schema());
-        coerced = Int96Coercer::new(declared.parquet_schema(), schema, &time_unit(unit)?)
-            .with_timezone(options.coerce_int96_tz.as_deref().map(Arc::from))
-            .coerce()
-            .or(coerced);
-    }
-    match coerced {
-        Some(schema) => with_schema(footer, Some(Arc::new(schema))),
-        None => Ok(declared),
-    }
-}
-
-fn with_schema(
-    footer: Arc<ParquetMetaData>,
-    schema: Option<SchemaRef>,
-) -> Result<ArrowReaderMetadata> {
-    let mut options = ArrowReaderOptions::new();
-    if let Some(schema) = schema {
-        options = options.with_schema(schema);
-    }
-    Ok(ArrowReaderMetadata::try_new(
-        with_true_row_count(footer),
-        options,
-    )?)
-}
-
-/// Some writers leave the file's row count at zero, and the parquet crate then reads no rows.
-fn with_true_row_count(footer: Arc<ParquetMetaData>) -> Arc<ParquetMetaData> {
-    let groups = footer.row_groups().iter();
-    let rows = groups.fold(0, |rows, group| group.num_rows().saturating_add(rows));
-    let file = footer.file_metadata();
-    if file.num_rows() >= rows {
-        return footer;
-    }
-    let file = FileMetaData::new(
-        file.version(),
-        rows,
-        file.created_by().map(str::to_owned),
-        file.key_value_metadata().cloned(),
-        file.schema_descr_ptr(),
-        file.column_orders().cloned(),
-    );
-    let counted = ParquetMetaDataBuilder::new(file)
-        .set_row_groups(footer.row_groups().to_vec())
-        .set_column_index(footer.column_index().cloned())
-        .set_offset_index(footer.offset_index().cloned());
-    Arc::new(counted.build())
-}
-
-/// Everything after this treats the footer's counts and offsets as unsigned.
-fn check_sizes(footer: &ParquetMetaData) -> Result<()> {
-    for (index, group) in footer.row_groups().iter().enumerate() {
-        let chunks = group.columns().iter().flat_map(|chunk| {
-            let dictionary = chunk.dictionary_page_offset().unwrap_or(0);
-            [
-                dictionary,
-                chunk.data_page_offset(),
-                chunk.compressed_size(),
-            ]
-        });
-        if chunks.chain([group.num_rows()]).any(|size| size < 0) {
-            return exec_err!("the file is damaged: row group {index} has a negative size");
-        }
-    }
-    Ok(())
-}
-
-fn time_unit(name: &str) -> Result<TimeUnit> {
-    match name.to_lowercase().as_str() {
-        "s" => Ok(TimeUnit::Second),
-        "ms" => Ok(TimeUnit::Millisecond),
-        "us" => Ok(TimeUnit::Microsecond),
-        "ns" => Ok(TimeUnit::Nanosecond),
-        _ => config_err!("coerce_int96 is s, ms, us or ns, not '{name}'"),
-    }
 }

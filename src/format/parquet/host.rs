@@ -67,7 +67,10 @@ pub async fn read_for_host(
             };
             let rows = fetched.rows_to_read();
             Ok(ParquetRecordBatchReader::try_new_with_row_groups(
-                &levels, &fetched, batch_size, rows,
+                &levels,
+                &fetched,
+                batch_size.min(remaining),
+                rows,
             )?)
         };
         let has_values = remaining > 0 && !schema.fields().is_empty();
@@ -139,7 +142,7 @@ impl RowGroups for FetchedGroup<'_> {
     }
 
     fn metadata(&self) -> &ParquetMetaData {
-        self.selection.metadata.metadata()
+        self.selection.metadata.footer()
     }
 }
 

@@ -10,6 +10,7 @@ pub mod footer;
 mod host;
 pub mod layout;
 pub mod leaves;
+pub mod metadata;
 mod pages;
 pub mod prune;
 mod reader;
@@ -25,9 +26,9 @@ use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::physical_plan::metrics::Count;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 
 use self::decode::{Fetched, LocatedSelection, OpenSelection, Piece};
+use self::metadata::Metadata;
 use self::selection::{ParquetSelection, RowGroupSelection};
 use super::{Format, HostBatches, Size};
 use crate::device::Stream;
@@ -37,18 +38,18 @@ use crate::device::Stream;
 pub struct Parquet;
 
 impl Format for Parquet {
-    type Metadata = ArrowReaderMetadata;
+    type Metadata = Metadata;
     type Leaves = ProjectionMask;
     type Opened = OpenSelection;
     type Located = LocatedSelection;
     type Fetched = Fetched;
 
-    fn row_group_count(metadata: &ArrowReaderMetadata) -> usize {
-        metadata.metadata().num_row_groups()
+    fn row_group_count(metadata: &Metadata) -> usize {
+        metadata.footer().num_row_groups()
     }
 
-    fn stored_rows(metadata: &ArrowReaderMetadata, group: usize) -> usize {
-        metadata.metadata().row_group(group).num_rows() as usize
+    fn stored_rows(metadata: &Metadata, group: usize) -> usize {
+        metadata.footer().row_group(group).num_rows() as usize
     }
 
     fn schema(selection: &ParquetSelection) -> SchemaRef {

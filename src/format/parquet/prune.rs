@@ -13,7 +13,7 @@ use datafusion::datasource::physical_plan::parquet::{
 use futures::{StreamExt, stream};
 use itertools::Itertools;
 use parquet::arrow::ParquetRecordBatchStreamBuilder;
-use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, RowSelection, RowSelector};
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 use parquet::file::page_index::column_index::ColumnIndexMetaData;
 
@@ -81,7 +81,7 @@ fn begins_in_range(group: &RowGroupMetaData, file: &PartitionedFile) -> bool {
 /// Drops the row groups whose statistics rule a match out.
 pub fn by_statistics(selection: &mut ParquetSelection, pruner: &ZonePruner) {
     let groups = selection.row_groups.iter().map(|g| g.index).collect_vec();
-    let footer = selection.metadata.metadata();
+    let footer = selection.metadata.footer();
     let rows = (groups.iter()).map(|&index| footer.row_group(index).num_rows() as u64);
     let columns = pruner.columns().iter().filter_map(|name| {
         let zones = ColumnStatistics::new(&selection.metadata, name)?.of_row_groups(&groups);
@@ -106,11 +106,19 @@ pub async fn by_bloom_filters(selection: &mut ParquetSelection, pruner: &ZonePru
             .then_some((name, leaf))
     });
     let columns = columns.unique().collect_vec();
-    if columns.is_empty() {
+    let footer = selection.metadata.footer();
+    let has_filters =
+        (selection.row_groups.iter().cartesian_product(&columns)).any(|(group, (_, leaf))| {
+            let chunk = footer.row_group(group.index).column(*leaf);
+            chunk.bloom_filter_offset().is_some()
+        });
+    let for_reader = || ArrowReaderMetadata::try_new(Arc::clone(footer), Default::default());
+    let Some(Ok(metadata)) = has_filters.then(for_reader) else {
         return;
-    }
+    };
     let groups = selection.row_groups.iter();
-    let checks = groups.map(|group| bloom_filters_pass(selection, group.index, &columns, pruner));
+    let checks =
+        groups.map(|group| bloom_filters_pass(selection, &metadata, group.index, &columns, pruner));
     let checks = stream::iter(checks.collect_vec()).buffered(BLOOM_FILTER_CONCURRENCY);
     let keep = checks.collect().await;
     retain(selection, keep);
@@ -132,14 +140,13 @@ fn is_hashed(value: &ScalarValue) -> bool {
 
 async fn bloom_filters_pass(
     selection: &ParquetSelection,
+    metadata: &ArrowReaderMetadata,
     group: usize,
     columns: &[(&str, usize)],
     pruner: &ZonePruner,
 ) -> bool {
-    let mut reader = ParquetRecordBatchStreamBuilder::new_with_metadata(
-        FileReader::new(&selection.store, &selection.object),
-        selection.metadata.clone(),
-    );
+    let file = FileReader::new(&selection.store, &selection.object);
+    let mut reader = ParquetRecordBatchStreamBuilder::new_with_metadata(file, metadata.clone());
     for &(name, leaf) in columns {
         // A filter that cannot be read proves nothing, and the rows may still be readable.
         if let Ok(Some(filter)) = reader.get_row_group_column_bloom_filter(group, leaf).await {
@@ -156,7 +163,7 @@ async fn bloom_filters_pass(
 
 /// Whether the file has page statistics that `pruner` could use.
 pub fn has_page_statistics(selection: &ParquetSelection, pruner: &ZonePruner) -> bool {
-    let footer = selection.metadata.metadata();
+    let footer = selection.metadata.footer();
     let columns = pruner.columns().iter();
     let mut columns = columns.filter_map(|name| ColumnStatistics::new(&selection.metadata, name));
     columns.any(|column| {
@@ -171,7 +178,7 @@ pub fn has_page_statistics(selection: &ParquetSelection, pruner: &ZonePruner) ->
 /// begin at different rows, so each column is judged with the others unknown.
 pub fn by_page_index(selection: &mut ParquetSelection, pruner: &ZonePruner) {
     let metadata = selection.metadata.clone();
-    let footer = Arc::clone(metadata.metadata());
+    let footer = Arc::clone(metadata.footer());
     for name in pruner.columns() {
         let Some(column) = ColumnStatistics::new(&metadata, name) else {
             continue;

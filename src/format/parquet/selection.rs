@@ -6,10 +6,10 @@ use std::sync::Arc;
 use datafusion::common::{Result, exec_err};
 use object_store::{ObjectMeta, ObjectStore};
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 use parquet::file::page_index::offset_index::PageLocation;
 
 use super::Parquet;
+use super::metadata::Metadata;
 pub use crate::format::selection::RowGroupSelection;
 use crate::format::selection::Selection;
 
@@ -27,9 +27,10 @@ impl ParquetSelection {
     pub fn all(
         store: Arc<dyn ObjectStore>,
         object: ObjectMeta,
-        metadata: ArrowReaderMetadata,
+        metadata: impl Into<Metadata>,
     ) -> Self {
-        let groups = 0..metadata.metadata().num_row_groups();
+        let metadata = metadata.into();
+        let groups = 0..metadata.footer().num_row_groups();
         let row_groups = groups
             .map(|index| RowGroupSelection { index, rows: None })
             .collect();
@@ -61,13 +62,13 @@ impl ParquetSelection {
 
     /// A column chunk's data pages, if the offset index is loaded.
     pub(super) fn page_locations(&self, group: usize, leaf: usize) -> Option<&[PageLocation]> {
-        let chunks = self.metadata.metadata().offset_index()?.get(group)?;
+        let chunks = self.metadata.footer().offset_index()?.get(group)?;
         Some(chunks.get(leaf)?.page_locations().as_slice()).filter(|pages| !pages.is_empty())
     }
 
     /// What to read of a column chunk: all of it, or its dictionary and each page with selected rows.
     pub(super) fn extents(&self, group: &RowGroupSelection, leaf: usize) -> Result<Vec<Extent>> {
-        let stored = self.metadata.metadata().row_group(group.index);
+        let stored = self.metadata.footer().row_group(group.index);
         let chunk = stored.column(leaf);
         let start = (chunk.dictionary_page_offset()).unwrap_or(chunk.data_page_offset());
         let (Some(rows), Some(pages)) = (&group.rows, self.page_locations(group.index, leaf))

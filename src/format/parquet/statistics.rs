@@ -11,16 +11,16 @@ use datafusion::common::{ColumnStatistics as Summary, ScalarValue, Statistics};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use itertools::Itertools;
-use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::statistics::Statistics as ChunkStatistics;
 
 use super::leaves::by_name;
+use super::metadata::Metadata;
 use super::zones::ColumnStatistics;
 use crate::format::zones::{ColumnZones, value_type};
 
 /// The statistics of the columns of `table_schema` in one file. All that is exact is proven.
-pub fn file_statistics(metadata: &ArrowReaderMetadata, table_schema: &SchemaRef) -> Statistics {
+pub fn file_statistics(metadata: &Metadata, table_schema: &SchemaRef) -> Statistics {
     let (groups, stored) = (
         filled_row_groups(metadata),
         by_name(metadata.schema().fields()),
@@ -59,13 +59,13 @@ pub fn file_statistics(metadata: &ArrowReaderMetadata, table_schema: &SchemaRef)
 
 /// The table's `field`, which the file has as `stored`, in `leaf`.
 fn of_column(
-    metadata: &ArrowReaderMetadata,
+    metadata: &Metadata,
     groups: &[usize],
     field: &Field,
     stored: &Field,
     leaf: usize,
 ) -> Summary {
-    let chunk = |&group| metadata.metadata().row_group(group).column(leaf);
+    let chunk = |&group| metadata.footer().row_group(group).column(leaf);
     let chunks = groups.iter().map(chunk).collect_vec();
     let bytes = chunks.iter().map(|it| it.uncompressed_size() as usize);
     let mut summary = Summary::new_unknown();
@@ -121,18 +121,15 @@ fn outermost(
     })
 }
 
-fn rows_in(metadata: &ArrowReaderMetadata, group: usize) -> usize {
-    metadata.metadata().row_group(group).num_rows() as usize
+fn rows_in(metadata: &Metadata, group: usize) -> usize {
+    metadata.footer().row_group(group).num_rows() as usize
 }
 
 /// The order that the whole file is in. A footer declares one only within each row group, so
 /// their bounds must show that they follow one another.
-pub fn file_ordering(
-    metadata: &ArrowReaderMetadata,
-    table_schema: &SchemaRef,
-) -> Option<LexOrdering> {
+pub fn file_ordering(metadata: &Metadata, table_schema: &SchemaRef) -> Option<LexOrdering> {
     let groups = filled_row_groups(metadata);
-    let declared = (groups.iter()).map(|&i| metadata.metadata().row_group(i).sorting_columns());
+    let declared = (groups.iter()).map(|&i| metadata.footer().row_group(i).sorting_columns());
     let declared = { declared }.all_equal_value().ok()??;
     // Each zone whose place after the one before it the keys so far have left open.
     let mut tied = (1..groups.len()).collect_vec();
@@ -158,7 +155,7 @@ pub fn file_ordering(
 /// The least and the greatest value of column `name` in each of the row groups numbered `groups`.
 /// They are null where they are not known.
 pub fn bounds_of(
-    metadata: &ArrowReaderMetadata,
+    metadata: &Metadata,
     name: &str,
     groups: &[usize],
 ) -> Option<Vec<(ScalarValue, ScalarValue)>> {
@@ -197,11 +194,7 @@ fn still_tied(zones: &ColumnZones, tied: &[usize], options: SortOptions) -> Opti
 }
 
 /// `field`'s zones, if the file stores it in the table's type: a cast may change order and nulls.
-fn uncast_zones(
-    metadata: &ArrowReaderMetadata,
-    field: &Field,
-    groups: &[usize],
-) -> Option<ColumnZones> {
+fn uncast_zones(metadata: &Metadata, field: &Field, groups: &[usize]) -> Option<ColumnZones> {
     let (_, stored) = metadata.schema().fields().find(field.name())?;
     if stored.data_type() != field.data_type() {
         return None;
@@ -216,7 +209,7 @@ fn has_bounds(zones: &ColumnZones, zone: usize) -> bool {
     })
 }
 
-fn filled_row_groups(metadata: &ArrowReaderMetadata) -> Vec<usize> {
-    let groups = metadata.metadata().row_groups().iter();
+fn filled_row_groups(metadata: &Metadata) -> Vec<usize> {
+    let groups = metadata.footer().row_groups().iter();
     groups.positions(|group| group.num_rows() > 0).collect()
 }

@@ -4,12 +4,12 @@ use arrow::array::BooleanArray;
 use arrow::compute::nullif;
 use arrow::datatypes::Field;
 use datafusion::common::Result;
-use parquet::arrow::arrow_reader::ArrowReaderMetadata;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::parquet_column;
 use parquet::basic::{ColumnOrder, ConvertedType, SortOrder, Type};
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 
+use super::metadata::Metadata;
 use crate::format::zones::ColumnZones;
 
 /// The statistics of one top-level column that is not nested.
@@ -22,21 +22,17 @@ pub struct ColumnStatistics<'a> {
 
 impl<'a> ColumnStatistics<'a> {
     /// `None` if the file lacks the column, or it is nested.
-    pub fn new(metadata: &'a ArrowReaderMetadata, name: &str) -> Option<Self> {
+    pub fn new(metadata: &'a Metadata, name: &str) -> Option<Self> {
         let (leaf, field) = parquet_column(metadata.parquet_schema(), metadata.schema(), name)?;
         Self::of_leaf(metadata, field, leaf)
     }
 
     /// The same for a `field` of the file that is known to be stored in `leaf`.
-    pub fn of_leaf(
-        metadata: &'a ArrowReaderMetadata,
-        field: &'a Field,
-        leaf: usize,
-    ) -> Option<Self> {
+    pub fn of_leaf(metadata: &'a Metadata, field: &'a Field, leaf: usize) -> Option<Self> {
         let converter =
             StatisticsConverter::from_column_index(leaf, field, metadata.parquet_schema());
         Some(Self {
-            footer: metadata.metadata(),
+            footer: metadata.footer(),
             converter: converter.ok()?.with_missing_null_counts_as_zero(false),
             leaf,
         })

@@ -203,7 +203,7 @@ async fn mutated_pages_give_valid_arrays_or_named_errors() {
         );
         let file = write(&batch, random_properties(rng, &batch.schema()));
         let sound = select_all(file.clone()).await.unwrap();
-        let chunks = sound.metadata.metadata().row_group(0).columns();
+        let chunks = sound.metadata.footer().row_group(0).columns();
         for _ in 0..25 {
             let (start, len) = chunks.choose(rng).unwrap().byte_range();
             let reach = if rng.random() { len } else { len.min(60) };

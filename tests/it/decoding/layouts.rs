@@ -307,7 +307,9 @@ async fn int96_in_every_unit() {
         )]);
         let options = ArrowReaderOptions::new().with_schema(schema.into());
         selection.metadata =
-            ArrowReaderMetadata::try_new(selection.metadata.metadata().clone(), options).unwrap();
+            ArrowReaderMetadata::try_new(selection.metadata.footer().clone(), options)
+                .unwrap()
+                .into();
         assert_decodes(&selection, ROOMY, &format!("{unit:?}")).await;
     }
 }

@@ -75,7 +75,7 @@ fn select_some_rows(rng: &mut StdRng, selection: &mut ParquetSelection) {
         let mut is_selected = rng.random();
         let rows = (0..selection
             .metadata
-            .metadata()
+            .footer()
             .row_group(group.index)
             .num_rows())
             .map(|_| {

@@ -155,7 +155,7 @@ impl OpenSelection {
     fn walk(&self, wanted: &ChunkExtents, headers: &mut HeaderReader) -> Result<Chunk> {
         let (group, leaf) = (wanted.group, wanted.leaf);
         let column = &self.columns.leaves[leaf];
-        let stored = self.selection.metadata.metadata().row_group(group);
+        let stored = self.selection.metadata.footer().row_group(group);
         let named = |page, error| in_page(&self.selection, column, group, Some(page), error);
         let mut chunk = Chunk {
             group,
@@ -213,7 +213,7 @@ impl OpenSelection {
         let group_rows = self
             .selection
             .metadata
-            .metadata()
+            .footer()
             .row_group(chunk.group)
             .num_rows() as usize;
         let is_flat = column.descriptor.max_rep_level() == 0;
@@ -260,7 +260,7 @@ impl LocatedSelection {
     }
 
     pub(super) fn metadata(&self, chunk: &Chunk) -> &ColumnChunkMetaData {
-        let group = self.selection.metadata.metadata().row_group(chunk.group);
+        let group = self.selection.metadata.footer().row_group(chunk.group);
         group.column(self.columns.leaves[chunk.leaf].index)
     }
 

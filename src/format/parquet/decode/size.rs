@@ -9,7 +9,7 @@ use crate::format::parquet::selection::{ParquetSelection, RowGroupSelection};
 
 /// The size of the selected columns and rows of `group`.
 pub fn size(selection: &ParquetSelection, group: &RowGroupSelection) -> Size {
-    let metadata = selection.metadata.metadata().row_group(group.index);
+    let metadata = selection.metadata.footer().row_group(group.index);
     let chunks = || selection.leaf_indices().map(|leaf| metadata.column(leaf));
     let share = selection.selected_rows(group) as f64 / metadata.num_rows().max(1) as f64;
     let stored: f64 = chunks().map(|chunk| chunk.compressed_size() as f64).sum();
