@@ -3,7 +3,9 @@
 use std::fs;
 use std::sync::Arc;
 
-use arrow::array::{Int32Array, RecordBatch, StringArray};
+use arrow::array::{
+    DurationMillisecondArray, DurationSecondArray, Int32Array, RecordBatch, StringArray,
+};
 use datafusion::physical_plan::collect;
 use datafusion::prelude::SessionContext;
 use datafusion_cuda::GpuTableProvider;
@@ -19,6 +21,7 @@ on_both_sides!(
     queries_equal_stock,
     random_tables_of_every_type_equal_stock,
     files_may_differ_in_columns_and_types,
+    files_stored_alike_may_differ_in_their_arrow_types,
     globs_and_single_files,
     a_declared_order_spares_the_sort,
     a_plan_runs_twice_and_one_partition_alone,
@@ -168,6 +171,19 @@ async fn files_may_differ_in_columns_and_types(side: Side) {
         ("select a from t where a > 3", "4"),
     ];
     assert_answers(&ctx, &cases).await;
+}
+
+async fn files_stored_alike_may_differ_in_their_arrow_types(side: Side) {
+    let (folder, ctx) = (Folder::new(), side.session());
+    let seconds = batch([("d", Arc::new(DurationSecondArray::from(vec![1])) as _)]);
+    let millis = batch([("d", Arc::new(DurationMillisecondArray::from(vec![1])) as _)]);
+    folder.write("0.parquet", &millis);
+    run(&ctx, "set datafusion.execution.target_partitions = 1").await;
+    create_table(&ctx, &folder.path("")).await.unwrap();
+    folder.write("1.parquet", &seconds);
+    folder.write("2.parquet", &millis);
+    let sum = answer(&ctx, "select sum(cast(d as bigint)) from t").await;
+    assert_eq!(sum, "1002");
 }
 
 async fn globs_and_single_files(side: Side) {

@@ -8,7 +8,7 @@ use rand::prelude::*;
 use super::encodings::shaped_table;
 use super::*;
 use crate::random::{self, Shape};
-use crate::sql::support::assert_mentions;
+use crate::sql::support::{assert_mentions, batch, integers};
 
 async fn try_decode(file: Vec<u8>) -> Result<RecordBatch> {
     let (batch, _) = on_device(&[select_all(file).await?], 1 << 24).await?;
@@ -125,4 +125,17 @@ async fn an_unknown_encoding_is_named() {
     );
     let error = try_decode(file).await.unwrap_err().to_string();
     assert_mentions(&error, &["t.vortex", "slowlanes.bitpacked"]);
+}
+
+#[tokio::test]
+async fn a_footer_past_the_limits_is_refused() {
+    const ROWS: usize = 70_001;
+    let table = batch([("a", integers(vec![7; ROWS]))]);
+    let file = Writer::Default.write(&table).await;
+    let [rows, claim] = [ROWS as u64, 1 << 40].map(u64::to_le_bytes);
+    let error = select_all(replace(file, &rows, &claim))
+        .await
+        .err()
+        .unwrap();
+    assert_mentions(&error.to_string(), &["t.vortex", "rows, and the limit is"]);
 }
