@@ -60,6 +60,14 @@ impl Emulator {
     }
 }
 
+/// How many allocations, copies and launches `work` makes.
+pub async fn calls_of(work: impl AsyncFnOnce()) -> usize {
+    let emulator = Emulator::open();
+    emulator.fail_after(usize::MAX, Fault::InvalidValue);
+    work().await;
+    usize::MAX - emulator.fail_after(0, Fault::InvalidValue)
+}
+
 /// It has a scan, a filter, a join, an aggregate, a sort, an upload and a download of strings.
 const QUERY: &str =
     "select l.text, sum(r.id) from l join r using (id) where l.id > 1 group by 1 order by 1";

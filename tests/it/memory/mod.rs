@@ -16,6 +16,7 @@ macro_rules! alone {
 
 mod cache;
 mod faults;
+mod growth;
 mod service;
 mod spilling;
 
