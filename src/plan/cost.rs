@@ -1,5 +1,6 @@
 //! Estimates of the time that the device saves. The rates are an H100's, beside Xeon cores.
 
+use std::cmp::Reverse;
 use std::sync::LazyLock;
 
 use datafusion::common::ColumnStatistics;
@@ -12,6 +13,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
+use super::lift::without_dynamic_filters;
 use super::node::{Plan, files_of};
 use crate::device::Device;
 use crate::exec::{Flow, GpuScanExec, OperatorExec};
@@ -47,10 +49,12 @@ pub(super) const COMPILING_SECONDS: f64 = 0.3;
 /// Finding this out reads files under /sys.
 static HOST_CORES: LazyLock<usize> = LazyLock::new(get_available_parallelism);
 
-/// Whether a query that saves so many seconds makes up for starting the device.
-pub(super) fn pays_for_starting(saved: f64) -> bool {
-    saved > STARTING_SECONDS + INSTALLING_SECONDS
-        || saved > STARTING_SECONDS && !Device::has_no_kernels_on_disk()
+/// The seconds that it takes to start a device.
+pub(super) fn starting_seconds() -> f64 {
+    match Device::has_no_kernels_on_disk() {
+        true => STARTING_SECONDS + INSTALLING_SECONDS,
+        false => STARTING_SECONDS,
+    }
 }
 
 /// The seconds saved by reading all of `scan` on a warm device. With `stays`, so is what follows it.
@@ -75,21 +79,53 @@ fn saving_on(scan: &Scan, stays: bool, shares: Shares) -> f64 {
     on_host - bytes * shares.device / rates.device - SCAN_SECONDS
 }
 
-/// The seconds saved, after pruning, if all of DataFusion's `plan` stayed on the device.
-pub(super) fn most_saved(plan: &Plan) -> f64 {
-    fn below(plan: &Plan, sort: Option<&SortExec>) -> f64 {
+/// What a query would save, after pruning, if all of it stayed on the device. Its scans are pruned
+/// only until a question is settled.
+#[derive(Default)]
+pub(super) struct MostSaved {
+    seconds: f64,
+    /// Those not yet counted. The last is the quickest to prune.
+    scans: Vec<(Scan, Option<TopK>)>,
+}
+
+impl MostSaved {
+    /// For DataFusion's `plan`.
+    pub(super) fn by(plan: &Plan) -> Self {
+        let mut saved = Self::default();
+        saved.add_scans(plan, None);
+        saved.scans.sort_by_cached_key(|(scan, _)| {
+            let predicate = scan.config().file_source.filter();
+            Reverse(
+                predicate
+                    .as_ref()
+                    .and_then(without_dynamic_filters)
+                    .is_some(),
+            )
+        });
+        saved
+    }
+
+    fn add_scans(&mut self, plan: &Plan, sort: Option<&SortExec>) {
         if let Some(scan) = files_of(plan).and_then(Scan::new) {
             let top = sort.and_then(|sort| top_k(sort, &scan));
-            return pruned_saving(&scan, true, top.as_ref()).max(0.0);
+            self.scans.push((scan, top));
         }
         // Any other node may hold back the rows by which a top-k would prune.
         let is_streaming = plan.is::<FilterExec>() || plan.is::<ProjectionExec>();
         let above = sort.filter(|_| is_streaming || plan.is::<RepartitionExec>());
-        let sort = plan.downcast_ref().or(above);
-        let inputs = plan.children().into_iter();
-        inputs.map(|input| below(input, sort)).sum()
+        for input in plan.children() {
+            self.add_scans(input, plan.downcast_ref().or(above));
+        }
     }
-    below(plan, None)
+
+    pub(super) fn exceeds(&mut self, seconds: f64) -> bool {
+        while self.seconds <= seconds
+            && let Some((scan, top)) = self.scans.pop()
+        {
+            self.seconds += pruned_saving(&scan, true, top.as_ref()).max(0.0);
+        }
+        self.seconds > seconds
+    }
 }
 
 /// What `sort` is to `scan`, if DataFusion has given the scan its dynamic filter.

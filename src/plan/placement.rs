@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use super::cost::{
-    COMPILING_SECONDS, most_saved, pays_for_starting, pruned_saving, saving, scan_saving,
+    COMPILING_SECONDS, MostSaved, pruned_saving, saving, scan_saving, starting_seconds,
 };
 use super::lower::lower;
 use super::node::{Plan, files_of};
@@ -49,7 +49,7 @@ pub fn place_scan(scan: &Scan, options: &GpuOptions) -> Result<Placement> {
     let placement = Policy::new(options).place(scan);
     Ok(match placement {
         Placement::Device(ordinal) if options.mode == GpuMode::Auto => {
-            if !Device::is_warm(ordinal) && !pays_for_starting(pruned_saving(scan, false, None)) {
+            if !Device::is_warm(ordinal) && pruned_saving(scan, false, None) <= starting_seconds() {
                 warm(ordinal, Vec::new);
                 return Ok(Placement::Host(TOO_SMALL_TO_START.into()));
             }
@@ -82,12 +82,12 @@ pub(crate) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
     if let Some(missing) = Device::known_missing(ordinal) {
         return on_host(&missing);
     }
-    let most_saved = most_saved(&plan);
-    if most_saved <= 0.0 {
+    let mut most_saved = MostSaved::by(&plan);
+    if !most_saved.exceeds(0.0) {
         return on_host(TOO_SMALL);
     }
-    let was_warm = Device::is_warm(ordinal);
-    if !was_warm && !pays_for_starting(most_saved) {
+    let starting = (!Device::is_warm(ordinal)).then(starting_seconds);
+    if starting.is_some_and(|starting| !most_saved.exceeds(starting)) {
         warm(ordinal, || {
             on_device()
                 .map(|plan| modules_of(plan.as_ref()))
@@ -99,11 +99,11 @@ pub(crate) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
         return on_host(&missing);
     }
     let placed = on_device()?;
-    let (saved, modules) = (saving(&placed).min(most_saved), modules_of(placed.as_ref()));
+    let (saved, modules) = (saving(&placed), modules_of(placed.as_ref()));
     if saved <= 0.0 {
         return Ok(placed);
     }
-    if !was_warm && !pays_for_starting(saved) {
+    if starting.is_some_and(|starting| saved <= starting) {
         warm(ordinal, || modules);
         return on_host(TOO_SMALL_TO_START);
     }
@@ -114,7 +114,9 @@ pub(crate) fn place_plan(plan: Plan, options: &GpuOptions) -> Result<Plan> {
             on_host(TOO_LITTLE_MEMORY)
         }
         Ok((_, device))
-            if was_warm && saved <= COMPILING_SECONDS && !device.has_loaded(&modules) =>
+            if starting.is_none()
+                && !device.has_loaded(&modules)
+                && (saved <= COMPILING_SECONDS || !most_saved.exceeds(COMPILING_SECONDS)) =>
         {
             warm(ordinal, || modules);
             on_host(TOO_SMALL_TO_COMPILE)
