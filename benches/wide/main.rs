@@ -1,5 +1,5 @@
-//! Times the queries of sql/wide through each interface, beside stock DataFusion, and fails unless
-//! their results agree. Prints `SET/QUERY/INTERFACE/ENGINE<TAB>ms<TAB>remarks`, for report.py.
+//! Times the queries of sql/wide through each interface, beside stock DataFusion, and checks the
+//! rows that reach it. Prints `SET/QUERY/INTERFACE/ENGINE<TAB>ms<TAB>remarks`, for report.py.
 
 #[path = "../../examples/tpch/outcome.rs"]
 #[allow(dead_code, reason = "the counts of pages are not shown")]
@@ -271,7 +271,7 @@ impl<'a> Case<'a> {
             .args([
                 "-q",
                 "--format",
-                "csv",
+                "nd-json",
                 "-c",
                 &format!("set gpu.mode = {mode}"),
             ])

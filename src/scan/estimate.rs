@@ -148,7 +148,8 @@ impl Scan {
         let key = key.filter(|(_, field)| !value_type(field.data_type()).is_floating());
         let Some(selection) = &file.selection else {
             let bounds = key.and_then(|(top, _)| {
-                let column = &file.file.statistics.as_ref()?.column_statistics[top.column];
+                let statistics = file.file.statistics.as_ref()?;
+                let column = statistics.column_statistics.get(top.column)?;
                 let (min, max) = (column.min_value.get_value()?, column.max_value.get_value()?);
                 top.in_order(min.clone(), max.clone())
             });

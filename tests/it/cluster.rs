@@ -127,6 +127,24 @@ async fn tpch_is_right_on_three_workers_that_use_their_devices() {
 }
 
 #[tokio::test]
+async fn a_large_file_is_spread_under_unions_and_grouping_sets() {
+    let (cluster, stock) = (Cluster::of(&[Side::Device; 2]).await, stock());
+    let folder = with_table(&cluster.ctx, 80_000).await;
+    create_table(&stock, &folder.path("")).await.unwrap();
+    // Such a file carries its footer to the planner, which must not keep it from the workers.
+    assert!(std::fs::metadata(folder.path("0.parquet")).unwrap().len() > 1 << 20);
+    run(&cluster.ctx, "set datafusion.execution.batch_size = 8192").await;
+    for sql in [
+        "select k, n, count(*) from t where id > 5 group by rollup (k, n)",
+        "select k, sum(id) from (select k, id from t union all select n, k from t) group by k",
+    ] {
+        assert!(is_spread(
+            &assert_same_rows(&cluster.ctx, &stock, sql).await.plan
+        ));
+    }
+}
+
+#[tokio::test]
 async fn workers_with_and_without_a_gpu_mix() {
     let (cluster, stock) = (Cluster::of(&[Side::Device, Side::Host]).await, stock());
     let folder = with_table(&cluster.ctx, 3000).await;
