@@ -23,7 +23,7 @@ pub(super) fn pack(plan: Plan) -> Result<Plan> {
             &config.file_source,
             config.file_groups.iter().flat_map(FileGroup::iter),
         );
-        let is_ours = Scan::new(config).is_some();
+        let is_ours = Scan::can_read(config);
         // A footer is only for the planner.
         let has_extension = |file: &PartitionedFile| {
             file.extensions.len() > usize::from(file.extensions.contains::<KnownFooter>())

@@ -111,9 +111,13 @@ pub fn download(
     batches: DeviceBatchStream,
     context: &TaskContext,
 ) -> SendableRecordBatchStream {
+    output_of(plan, to_host(batches, context))
+}
+
+fn to_host(batches: DeviceBatchStream, context: &TaskContext) -> HostBatches {
     let batch_size = context.session_config().batch_size();
     let downloaded = batches.map_ok(move |batch| batch.download(batch_size));
-    output_of(plan, downloaded.try_flatten().boxed())
+    downloaded.try_flatten().boxed()
 }
 
 /// `batches` as what `plan`'s `execute` gives. It yields to other tasks, as a leaf's should.

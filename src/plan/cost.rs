@@ -59,8 +59,7 @@ pub(super) fn starting_seconds() -> f64 {
 
 /// The seconds saved by reading all of `scan` on a warm device. With `stays`, so is what follows it.
 pub(super) fn scan_saving(scan: &Scan, stays: bool) -> f64 {
-    let (device, host) = (1.0, 1.0);
-    saving_on(scan, stays, Shares { device, host })
+    saving_on(scan, stays, Shares::ALL)
 }
 
 /// The same for what pruning leaves, which takes longer to find out.

@@ -42,6 +42,13 @@ pub struct Shares {
     pub host: f64,
 }
 
+impl Shares {
+    pub const ALL: Self = Self {
+        device: 1.0,
+        host: 1.0,
+    };
+}
+
 /// A file that may hold matching rows.
 struct Survivor<'a> {
     file: &'a PartitionedFile,
@@ -62,16 +69,10 @@ impl Scan {
     /// What pruning leaves, but for bloom filters, the filters of joins, and Vortex's zone maps.
     pub fn shares(&self, top: Option<&TopK>) -> Shares {
         let predicate = self.config.file_source.filter();
-        let pruner = predicate.filter(|_| self.options.pruning).and_then(|it| {
-            ZonePruner::new(
-                &it,
-                self.config.file_schema(),
-                self.options.max_in_list_size,
-            )
-        });
+        let predicate = predicate.filter(|_| self.options.pruning);
+        let pruner = predicate.and_then(|it| self.pruner(&it, self.config.file_schema()));
         if pruner.is_none() && top.is_none() {
-            let (device, host) = (1.0, 1.0);
-            return Shares { device, host };
+            return Shares::ALL;
         }
         let files = self.survivors(pruner.as_ref());
         let zones = files.iter().flat_map(|file| self.zones(file, top));

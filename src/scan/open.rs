@@ -17,7 +17,7 @@ use datafusion::physical_expr_adapter::{
 use itertools::Itertools;
 
 use super::output::Output;
-use super::{Decoder, PartitionScan};
+use super::{Decoder, PartitionScan, Scan};
 use crate::format::Format;
 use crate::format::selection::Selection;
 use crate::format::zones::ZonePruner;
@@ -186,7 +186,7 @@ impl PartitionScan {
         let (Some(predicate), Some(statistics)) = (&expressions.predicate, statistics) else {
             return true;
         };
-        self.pruner(predicate, schema).is_none_or(|pruner| {
+        self.scan.pruner(predicate, schema).is_none_or(|pruner| {
             let zones = PrunableStatistics::new(vec![Arc::clone(statistics)], Arc::clone(schema));
             pruner.may_match(&zones) != [false]
         })
@@ -223,12 +223,14 @@ impl PartitionScan {
         let fields = schema.fields().iter().chain(extra).cloned();
         Arc::new(Schema::new(fields.collect_vec()))
     }
+}
 
+impl Scan {
     pub(super) fn pruner(
         &self,
         predicate: &Arc<dyn PhysicalExpr>,
         schema: &SchemaRef,
     ) -> Option<ZonePruner> {
-        ZonePruner::new(predicate, schema, self.scan.options.max_in_list_size)
+        ZonePruner::new(predicate, schema, self.options.max_in_list_size)
     }
 }

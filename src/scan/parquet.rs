@@ -76,7 +76,10 @@ impl Prune for Parquet {
         selection: &mut ParquetSelection,
         predicate: &Arc<dyn PhysicalExpr>,
     ) -> Result<()> {
-        let Some(pruner) = partition.pruner(predicate, selection.metadata.schema()) else {
+        let Some(pruner) = partition
+            .scan
+            .pruner(predicate, selection.metadata.schema())
+        else {
             return Ok(());
         };
         let options = &partition.scan.options;
@@ -98,7 +101,9 @@ impl Prune for Parquet {
         selection: &mut ParquetSelection,
         predicate: &Arc<dyn PhysicalExpr>,
     ) {
-        let pruner = partition.pruner(predicate, selection.metadata.schema());
+        let pruner = partition
+            .scan
+            .pruner(predicate, selection.metadata.schema());
         if let Some(pruner) = pruner.filter(|_| partition.scan.options.pruning) {
             let before = selection.row_groups.len();
             prune::by_statistics(selection, &pruner);

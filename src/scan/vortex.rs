@@ -65,7 +65,7 @@ impl Prune for Vortex {
         let may_change = DynamicFilterTracking::classify(predicate)
             .watcher()
             .is_some();
-        let pruner = partition.pruner(predicate, &selection.metadata.schema);
+        let pruner = partition.scan.pruner(predicate, &selection.metadata.schema);
         if pruner.is_some() || may_change {
             let columns = collect_columns(predicate).into_iter();
             let names = columns.map(|it| it.name().to_owned()).collect_vec();
@@ -82,7 +82,7 @@ impl Prune for Vortex {
         selection: &mut VortexSelection,
         predicate: &Arc<dyn PhysicalExpr>,
     ) {
-        if let Some(pruner) = partition.pruner(predicate, &selection.metadata.schema) {
+        if let Some(pruner) = partition.scan.pruner(predicate, &selection.metadata.schema) {
             let before = selection.row_groups.len();
             zones::prune(selection, &pruner);
             (partition.metrics.row_groups_pruned).add(before - selection.row_groups.len());

@@ -23,7 +23,7 @@ use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 pub(super) use self::run::{Gate, Run, non_empty};
-use super::{DeviceBatchStream, DeviceExec, GpuScanExec, download, execute_on_device};
+use super::{DeviceBatchStream, DeviceExec, GpuScanExec, execute_on_device, to_host};
 use crate::device::{Device, Module, Share, is_too_large};
 use crate::options::{GpuMode, GpuOptions};
 
@@ -272,7 +272,7 @@ impl ExecutionPlan for OperatorExec {
             return self.on_host(&missing)?.execute(partition, context);
         }
         let batches = self.execute_on_device(partition, Arc::clone(&context))?;
-        let mut batches = download(self, batches, &context).boxed();
+        let mut batches = to_host(batches, &context);
         if may_leave {
             let restart =
                 move |plan: Arc<dyn ExecutionPlan>| Ok(plan.execute(partition, context)?.boxed());

@@ -71,17 +71,11 @@ impl ParquetSelection {
         let stored = self.metadata.footer().row_group(group.index);
         let chunk = stored.column(leaf);
         let start = (chunk.dictionary_page_offset()).unwrap_or(chunk.data_page_offset());
-        let (Some(rows), Some(pages)) = (&group.rows, self.page_locations(group.index, leaf))
-        else {
+        let pages = self.page_locations(group.index, leaf);
+        let Some(pages) = pages.filter(|_| group.rows.is_some()) else {
             return Ok(vec![Extent::try_new(start, chunk.compressed_size(), 0)?]);
         };
-        let ends = rows.iter().scan(0, |end, run| {
-            *end += run.row_count;
-            Some((run, *end))
-        });
-        let mut selected = ends
-            .filter(|(run, _)| !run.skip && run.row_count > 0)
-            .peekable();
+        let selected = self.row_ranges(group);
         let dictionary = pages[0].offset.saturating_sub(start).max(0);
         let mut extents = vec![Extent::try_new(start, dictionary, 0)?];
         for (number, page) in pages.iter().enumerate() {
@@ -90,9 +84,7 @@ impl ParquetSelection {
                     "the file is damaged: the rows of its offset index do not ascend"
                 );
             };
-            while selected.next_if(|(_, end)| *end <= own.start).is_some() {}
-            let next = selected.peek().map(|(run, end)| end - run.row_count);
-            if !own.is_empty() && next.is_some_and(|start| start < own.end) {
+            if overlaps(&selected, &own) {
                 let len = page.compressed_page_size.into();
                 extents.push(Extent::try_new(page.offset, len, number)?);
             }
@@ -111,6 +103,12 @@ impl Extent {
             _ => exec_err!("the file is damaged: it has a negative offset or size"),
         }
     }
+}
+
+/// Whether any of the ascending `ranges` meets `rows`.
+pub(super) fn overlaps(ranges: &[Range<usize>], rows: &Range<usize>) -> bool {
+    let next = ranges.partition_point(|range| range.end <= rows.start);
+    !rows.is_empty() && ranges.get(next).is_some_and(|range| range.start < rows.end)
 }
 
 /// The rows of page `number`, if the index is sound there.

@@ -14,9 +14,11 @@ use itertools::Itertools;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::statistics::Statistics as ChunkStatistics;
 
+use super::Parquet;
 use super::leaves::by_name;
 use super::metadata::Metadata;
 use super::zones::ColumnStatistics;
+use crate::format::Format;
 use crate::format::zones::{ColumnZones, value_type};
 
 /// The statistics of the columns of `table_schema` in one file. All that is exact is proven.
@@ -25,7 +27,9 @@ pub fn file_statistics(metadata: &Metadata, table_schema: &SchemaRef) -> Statist
         filled_row_groups(metadata),
         by_name(metadata.schema().fields()),
     );
-    let rows = groups.iter().map(|&group| rows_in(metadata, group));
+    let rows = groups
+        .iter()
+        .map(|&group| Parquet::stored_rows(metadata, group));
     let rows = rows.fold(0, usize::saturating_add);
     let summarize = |field: &Field| {
         let data_type = field.data_type();
@@ -86,7 +90,7 @@ fn of_column(
     let nulls = (zones.nulls.iter()).try_fold(0, |sum: u64, nulls| sum.checked_add(nulls?));
     summary.null_count = nulls.map_or(Precision::Absent, |n| Precision::Exact(n as usize));
     let is_bounded = groups.iter().enumerate().all(|(zone, &group)| {
-        let rows = rows_in(metadata, group) as u64;
+        let rows = Parquet::stored_rows(metadata, group) as u64;
         has_bounds(&zones, zone) || zones.nulls.is_valid(zone) && zones.nulls.value(zone) == rows
     });
     // Float bounds leave NaN out.
@@ -119,10 +123,6 @@ fn outermost(
         true => Precision::Exact(bound),
         false => Precision::Inexact(bound),
     })
-}
-
-fn rows_in(metadata: &Metadata, group: usize) -> usize {
-    metadata.footer().row_group(group).num_rows() as usize
 }
 
 /// The order that the whole file is in. A footer declares one only within each row group, so

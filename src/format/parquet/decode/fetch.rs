@@ -17,6 +17,7 @@ use crate::device::{Arena, DeviceBuffer, Stream};
 use crate::format::OnDevice;
 use crate::format::errors::in_file;
 use crate::format::parquet::Parquet;
+use crate::format::parquet::selection::overlaps;
 
 /// The rows of one output batch.
 pub type Piece = crate::format::Piece<Parquet>;
@@ -231,12 +232,6 @@ fn choose_chunks(stream: &Stream, pieces: &[Piece]) -> Result<Vec<FetchedChunk>>
         true => stream.map_in_parallel(&wanted, choose),
         false => wanted.iter().map(choose).collect(),
     }
-}
-
-/// Whether any of the ascending `ranges` meets `rows`.
-fn overlaps(ranges: &[Range<usize>], rows: &Range<usize>) -> bool {
-    let next = ranges.partition_point(|range| range.end <= rows.start);
-    !rows.is_empty() && ranges.get(next).is_some_and(|range| range.start < rows.end)
 }
 
 fn choose_pages(
