@@ -11,6 +11,8 @@ WORST_CASES = 5
 # A case that loses less is not slower.
 NOISE_MS = 2.0
 OURS = "datafusion-cuda"
+# Stock DataFusion has no rows on a device, and no kernels to cache.
+STOCK_INTERFACES = {"device": "sql", "cold": "shell"}
 TPCH_PANELS = {
     "From Parquet files": ("/off", "/files"),
     "With the data loaded": ("/resident",),
@@ -52,11 +54,16 @@ def print_gaps(peer: str, gaps: list[Gap]) -> None:
         print(f"  {gap.ours.case:44} {gap.speed():6.2f}x  {times}; {gap.ours.remarks}")
 
 
+def stock_case(ours: Line) -> str:
+    query_set, query, interface, _engine = ours.case.split("/")
+    return f"{query_set}/{query}/{STOCK_INTERFACES.get(interface, interface)}/stock"
+
+
 def wide(results: Path, duckdb: Path | None) -> None:
     lines = read(results)
     stock = {line.case: line.ms for line in lines if line.case.endswith("/stock")}
     ours = [line for line in lines if line.case not in stock]
-    gaps = [Gap(line, stock[line.case.rpartition("/")[0] + "/stock"]) for line in ours]
+    gaps = [Gap(line, stock[case]) for line in ours if (case := stock_case(line)) in stock]
     print_gaps("stock DataFusion", gaps)
     if duckdb:
         theirs = {line.case: line.ms for line in read(duckdb)}

@@ -11,17 +11,18 @@ mod tables;
 mod values;
 
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use datafusion::common::{Result, exec_err};
+use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_cuda::{Device, DeviceDataFrame, GpuOptions, WithGpu};
 use futures::TryStreamExt;
-use itertools::{Itertools, izip};
+use itertools::Itertools;
 
 use self::outcome::Outcome;
 use self::queries::Query;
@@ -30,7 +31,7 @@ use self::support::{Cases, print_case};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// A larger result is compared by its number of rows, and is not printed by a shell.
+/// A larger result is compared by its number of rows.
 const MOST_KEPT_ROWS: usize = 20_000;
 /// Short queries are run more often, until they have taken this long.
 const LEAST_TIME: Duration = Duration::from_millis(200);
@@ -48,6 +49,15 @@ struct Arguments {
     /// How often at least each case is timed, after a warm-up.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
+    /// A case that has taken so long is not run again. Stock DataFusion's first run counts.
+    #[arg(long, default_value_t = 10.0)]
+    seconds: f64,
+    /// Also prints each plan, with its metrics.
+    #[arg(long)]
+    analyze: bool,
+    /// Leaves out stock DataFusion, and so the check of the rows.
+    #[arg(long)]
+    alone: bool,
     #[arg(long, value_enum, value_delimiter = ',', default_value = "sql")]
     through: Vec<Interface>,
     /// Cargo adds this.
@@ -88,55 +98,76 @@ struct Case<'a> {
 }
 
 #[tokio::main]
-async fn main() -> Result<()> {
+async fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
     let has_gpu = Device::probe(0).is_ok();
     let rows = if has_gpu { 100_000_000 } else { 2_000_000 };
     tables::generate(&arguments.folder, arguments.rows.unwrap_or(rows))?;
     let wanted = Cases::new(arguments.queries.clone());
+    let mut code = ExitCode::SUCCESS;
     for query in Query::all().filter(|query| wanted.wants(&query.name)) {
-        let stock = Case::try_new(&arguments, &query, Interface::Sql, Engine::Stock).await?;
-        let expected = stock.run().await?;
-        for &interface in &arguments.through {
-            let engines: &[_] = match interface {
-                Interface::Device if !has_gpu => continue,
-                Interface::Shell | Interface::Cold if expected.0 > MOST_KEPT_ROWS => continue,
-                Interface::Sql | Interface::Frame | Interface::Device if has_gpu => {
-                    &[Engine::Stock, Engine::Files, Engine::Resident]
-                }
-                _ => &[Engine::Stock, Engine::Files],
-            };
-            let mut cases = Vec::new();
-            for &engine in engines {
-                cases.push(Case::try_new(&arguments, &query, interface, engine).await?);
-            }
-            time_in_turn(&cases, &expected, arguments.runs).await?;
+        if let Err(error) = time_query(&arguments, &query, has_gpu).await {
+            eprintln!("{}: {error}", query.name);
+            code = ExitCode::FAILURE;
         }
         if has_gpu {
             Device::get(0).await?.clear_cache();
         }
     }
+    Ok(code)
+}
+
+async fn time_query(arguments: &Arguments, query: &Query, has_gpu: bool) -> Result<()> {
+    let mut expected = None;
+    for &interface in &arguments.through {
+        let engines: &[_] = match interface {
+            Interface::Device if !has_gpu => continue,
+            Interface::Shell | Interface::Cold if query.gives_whole_table() => continue,
+            // These are compared with stock DataFusion through `sql` and `shell`.
+            Interface::Device => &[Engine::Files, Engine::Resident],
+            Interface::Cold => &[Engine::Files],
+            Interface::Sql | Interface::Frame if has_gpu => {
+                &[Engine::Stock, Engine::Files, Engine::Resident]
+            }
+            _ => &[Engine::Stock, Engine::Files],
+        };
+        let mut timings = Vec::new();
+        for &engine in engines {
+            if engine != Engine::Stock || !arguments.alone {
+                let case = Case::try_new(arguments, query, interface, engine).await?;
+                timings.push(case.warm_up(&mut expected).await?);
+            }
+        }
+        // Engines take turns, so that a busy moment of the machine slows them alike.
+        while timings.iter().any(Timing::wants_run) {
+            for timing in timings.iter_mut().filter(|it| it.wants_run()) {
+                timing.times.push(timing.case.run().await?.1.time);
+            }
+        }
+        timings.into_iter().for_each(Timing::print);
+    }
     Ok(())
 }
 
-/// Engines take turns, so that a busy moment of the machine slows them alike.
-async fn time_in_turn(cases: &[Case<'_>], expected: &(usize, Outcome), runs: u16) -> Result<()> {
-    let mut remarks = Vec::new();
-    for case in cases {
-        remarks.push(case.warm_up(expected).await?);
+struct Timing<'a> {
+    case: Case<'a>,
+    remarks: Vec<String>,
+    times: Vec<Duration>,
+}
+
+impl Timing<'_> {
+    fn wants_run(&self) -> bool {
+        let (arguments, taken) = (self.case.arguments, self.times.iter().sum::<Duration>());
+        taken.as_secs_f64() < arguments.seconds
+            && (self.times.len() < arguments.runs.into() || taken < LEAST_TIME)
     }
-    let mut times = vec![Vec::new(); cases.len()];
-    while times[0].len() < runs.into() || times[0].iter().sum::<Duration>() < LEAST_TIME {
-        for (case, times) in izip!(cases, &mut times) {
-            times.push(case.run().await?.1.time);
-        }
+
+    fn print(mut self) {
+        self.times.sort();
+        let ms = self.times[self.times.len() / 2].as_secs_f64() * 1e3;
+        self.remarks.insert(0, format!("{} runs", self.times.len()));
+        print_case(&self.case.name(), ms, self.remarks.join("; "));
     }
-    for (case, mut times, remark) in izip!(cases, times, remarks) {
-        times.sort();
-        let ms = times[times.len() / 2].as_secs_f64() * 1e3;
-        print_case(&case.name(), ms, remark);
-    }
-    Ok(())
 }
 
 impl<'a> Case<'a> {
@@ -182,29 +213,40 @@ impl<'a> Case<'a> {
         })
     }
 
-    /// Checks the result, waits for what `auto` does in the background, and says where it ran.
-    async fn warm_up(&self, (rows, expected): &(usize, Outcome)) -> Result<String> {
-        let (_, first) = self.run().await?;
-        let mut remark = format!("first {:.1} ms", first.time.as_secs_f64() * 1e3);
-        if first.plan.is_none() {
-            return Ok(remark);
+    /// Waits for what `auto` does in the background, and says where the query ran. Its rows must
+    /// be the `expected` ones, which are those of the first case.
+    async fn warm_up(self, expected: &mut Option<(usize, Outcome)>) -> Result<Timing<'a>> {
+        let (mut rows, mut last) = self.run().await?;
+        let mut remarks = vec![format!("first {:.1} ms", last.time.as_secs_f64() * 1e3)];
+        let mut times = Vec::new();
+        if self.engine == Engine::Stock {
+            times.extend(Some(last.time).filter(|it| it.as_secs_f64() > self.arguments.seconds));
+        } else if last.plan.is_some() {
+            last.wait_until_warm(async || Ok(self.run().await?.1))
+                .await?;
+            (rows, last) = self.run().await?;
+            let reasons = last.scans_on_host.iter().chain(&last.operators_on_host);
+            remarks.push(last.place().into());
+            remarks.extend(reasons.unique().map(|it| it.replace('\n', " ")));
         }
-        first
-            .wait_until_warm(async || Ok(self.run().await?.1))
-            .await?;
-        let (own_rows, own) = self.run().await?;
-        if own_rows != *rows || self.query.is_determined() && !own.has_same_rows(expected) {
-            return exec_err!("{} does not give stock DataFusion's rows", self.name());
+        if let Some(plan) = &last.plan {
+            if self.arguments.analyze && self.engine != Engine::Stock {
+                let plan = DisplayableExecutionPlan::with_metrics(plan.as_ref());
+                eprintln!("{}\n{}", self.name(), plan.indent(false));
+            }
+            match expected {
+                None => *expected = Some((rows, last)),
+                Some((count, first))
+                    if rows == *count
+                        && (!self.query.is_determined() || last.has_same_rows(first)) => {}
+                Some(_) => return exec_err!("{} gives other rows", self.name()),
+            }
         }
-        if self.engine != Engine::Stock {
-            let reasons = own.scans_on_host.iter().chain(&own.operators_on_host);
-            let reasons = reasons.unique().map(|it| it.replace('\n', " "));
-            remark = [remark, own.place().into()]
-                .into_iter()
-                .chain(reasons)
-                .join("; ");
-        }
-        Ok(remark)
+        Ok(Timing {
+            case: self,
+            remarks,
+            times,
+        })
     }
 
     /// The number of rows, and the rest of what is known of one run.

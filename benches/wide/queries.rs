@@ -35,6 +35,11 @@ impl Query {
         names.filter(move |name| words.clone().any(|word| word == *name))
     }
 
+    /// Too many rows for a shell to print.
+    pub fn gives_whole_table(&self) -> bool {
+        self.name.starts_with("rows/all-")
+    }
+
     /// Whether every engine must give the same rows.
     pub fn is_determined(&self) -> bool {
         self.sql.contains("order by") || !self.sql.contains("limit")
