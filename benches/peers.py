@@ -2,11 +2,13 @@
 """Times DuckDB, cudf-polars and cuDF on the benchmarks' own files and queries.
 
 Prints `case<TAB>ms<TAB>engine`, under the names that the other benchmarks give their cases. Each
-command imports only the engine that it times.
+command imports only the engine that it times. A case is not run again once it has taken
+$SECONDS_A_CASE (10).
 """
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -15,7 +17,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,15 @@ TPCH_TABLES = ["customer", "lineitem", "nation", "orders", "part", "partsupp", "
 SUPPLIERS_AT_SCALE_1 = 10_000
 TPCH_RUNS = 3
 RUNS = 5
+ENOUGH_MS = 1000 * float(os.environ.get("SECONDS_A_CASE", 10))
 
 Work = Callable[[], object]
 
 
 def first_and_median(work: Work, runs: int) -> tuple[float, float]:
-    """The ms of a first run, and the median of so many after it."""
-    times = []
-    for _ in range(1 + runs):
+    """The ms of a first run, and the median of so many after it, or of fewer if they are slow."""
+    times: list[float] = []
+    while len(times) <= runs and sum(times[1:]) < ENOUGH_MS:
         start = time.perf_counter()
         work()
         times.append((time.perf_counter() - start) * 1e3)
@@ -103,14 +105,13 @@ def polars_tpch(folder: Path) -> None:
 
 def duckdb_wide(folder: Path) -> None:
     """the wide benchmark in DuckDB, from the files and with its tables loaded"""
-    for file, case in product(sorted(QUERIES.glob("wide/*.sql")), ("files", "resident")):
-        text = file.read_text()
-        words = set(re.findall(r"\w+", text))
-        tables = [table.stem for table in folder.glob("*.parquet") if table.stem in words]
+    tables = [table.stem for table in folder.glob("*.parquet")]
+    for case in ("files", "resident"):
         database = open_duckdb(folder, tables, is_loaded=case == "resident")
-        for name, sql in re.findall(r"-- (\S+)\n([^;]+);", text):
-            _, ms = first_and_median(partial(drain, database, sql), RUNS)
-            print_case(f"{file.stem}/{name}/sql/{case}", ms, "DuckDB")
+        for file in sorted(QUERIES.glob("wide/*.sql"), reverse=True):
+            for name, sql in re.findall(r"-- (\S+)\n([^;]+);", file.read_text()):
+                _, ms = first_and_median(partial(drain, database, sql), RUNS)
+                print_case(f"{file.stem}/{name}/sql/{case}", ms, "DuckDB")
         database.close()
 
 

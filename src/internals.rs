@@ -13,7 +13,7 @@ pub use crate::exec::{DeviceBatchStream, MODULES, download, execute_on_device, o
 pub use crate::format::errors::catch_damage;
 pub use crate::format::parquet::Parquet;
 pub use crate::format::parquet::decode::{
-    Fetched, LocatedSelection, OpenSelection, Piece, check_pages,
+    Fetched, LocatedSelection, OpenSelection, PageClaims, Piece,
 };
 pub use crate::format::parquet::footer::{Footers, parse_footer};
 pub use crate::format::parquet::metadata::TableTypes;

@@ -20,7 +20,7 @@ use datafusion::common::{Result, exec_err};
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_cuda::{Device, DeviceDataFrame, GpuOptions, WithGpu};
+use datafusion_cuda::{Device, DeviceDataFrame, GpuMode, GpuOptions, WithGpu};
 use futures::TryStreamExt;
 use itertools::Itertools;
 
@@ -58,6 +58,9 @@ struct Arguments {
     /// Leaves out stock DataFusion, and so the check of the rows.
     #[arg(long)]
     alone: bool,
+    /// Times `gpu.mode = force` in the place of `auto`, which shows where that chooses badly.
+    #[arg(long)]
+    force: bool,
     #[arg(long, value_enum, value_delimiter = ',', default_value = "sql")]
     through: Vec<Interface>,
     /// Cargo adds this.
@@ -94,6 +97,7 @@ struct Case<'a> {
     query: &'a Query,
     interface: Interface,
     engine: Engine,
+    mode: GpuMode,
     ctx: SessionContext,
 }
 
@@ -179,6 +183,12 @@ impl<'a> Case<'a> {
     ) -> Result<Self> {
         let mut options = GpuOptions::default();
         options.cache_size = (engine == Engine::Files).then_some(0);
+        options.mode = match engine {
+            Engine::Stock => GpuMode::Off,
+            _ if arguments.force => GpuMode::Force,
+            _ => GpuMode::Auto,
+        };
+        let mode = options.mode;
         let config = SessionConfig::new().with_option_extension(options);
         let ctx = match engine {
             Engine::Stock => SessionContext::new(),
@@ -189,6 +199,7 @@ impl<'a> Case<'a> {
             query,
             interface,
             engine,
+            mode,
             ctx,
         };
         for statement in case.table_statements() {
@@ -304,18 +315,13 @@ impl<'a> Case<'a> {
         if self.interface == Interface::Cold {
             shell.env("XDG_CACHE_HOME", empty.path());
         }
-        let mode = if self.engine == Engine::Stock {
-            "off"
-        } else {
-            "auto"
-        };
         let shell = shell
             .args([
                 "-q",
                 "--format",
                 "nd-json",
                 "-c",
-                &format!("set gpu.mode = {mode}"),
+                &format!("set gpu.mode = {}", self.mode),
             ])
             .args(self.table_statements())
             .arg(self.query.sql);

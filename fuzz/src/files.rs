@@ -9,8 +9,8 @@ use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion_cuda::Device;
 use datafusion_cuda::internals::{
-    DeviceDecoder, Footers, Format, ParquetSelection, Selection, TableTypes, catch_damage,
-    check_pages, parse_footer,
+    DeviceDecoder, Footers, Format, PageClaims, ParquetSelection, Selection, TableTypes,
+    catch_damage, parse_footer,
 };
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use object_store::memory::InMemory;
@@ -37,7 +37,8 @@ pub fn parquet_footer(input: &[u8]) -> bool {
     };
     let groups = footer.row_groups().iter();
     if let Some(chunk) = groups.flat_map(|group| group.columns()).next() {
-        (0..input.len().min(64)).for_each(|start| drop(check_pages(chunk, &input[start..])));
+        (0..input.len().min(64))
+            .for_each(|start| drop(PageClaims::default().add(chunk, &input[start..])));
     }
     catch_damage(|| any_types().pair(Arc::new(footer), None)).is_ok()
 }

@@ -23,7 +23,7 @@ shared! {
 
 pub(crate) static MODULE: Module = Module {
     source: source!("bounds.cu"),
-    headers: &values::headers_with(TABLES),
+    headers: &values::headers_with!(TABLES),
 };
 static FIND_BOUNDS: Kernel = MODULE.kernel("find_bounds");
 

@@ -1,6 +1,6 @@
 // A block copies a tile of one piece of one column, with a thread for each of several rows and a
 // warp for each word of a bitmap. Bound by memory, except for long strings, which a thread copies
-// byte by byte.
+// a word at a time.
 #include "block.cuh"
 #include "concat_tables.cuh"
 #include "values.cuh"
@@ -25,7 +25,21 @@ DEVICE Text text_in(const Piece& piece, u32 row) {
   return has_text ? text_at(piece.from, row) : Text{};
 }
 
-DEVICE u64 bytes_outside_view(Text text) { return text.size > 12 ? text.size : 0; }
+// Each string starts on a word.
+DEVICE u64 bytes_outside_view(Text text) { return text.size > 12 ? (text.size + 7) & ~7u : 0; }
+
+DEVICE void copy_words(Text text, u64* to, u32 count) {
+  constexpr u32 AT_ONCE = 4;
+  for (u32 first = 0; first < count; first += AT_ONCE) {
+    u64 words[AT_ONCE];
+#pragma unroll
+    for (u32 i = 0; i < AT_ONCE; i++) words[i] = word_at(text, 8 * (first + i));
+#pragma unroll
+    for (u32 i = 0; i < AT_ONCE; i++) {
+      if (first + i < count) to[first + i] = words[i];
+    }
+  }
+}
 
 KERNEL(ROW_THREADS) measure_text(Concat job) {
   Piece piece = own_piece(job);
@@ -68,7 +82,7 @@ DEVICE void copy_views(const Concat& job, const Piece& piece) {
       Prefix<u64> sizes = block_prefix_sum(size);
       u64 start = next + sizes.before;
       next += sizes.total;
-      for (u32 at = 0; at < size; at++) global(piece.text)[start + at] = text.bytes[at];
+      copy_words(text, reinterpret_cast<u64*>(global(piece.text) + start), size / 8);
       Text moved = text_within(piece.text, start, text.size);
       text.buffer = moved.buffer, text.offset = moved.offset;
     }

@@ -1,8 +1,11 @@
 //! Joins pieces of flat columns end to end, in at most three launches however many there are. Each
 //! column gets memory of its own, and keeps a compact form that all its pieces can take.
+//!
+//! A batch with a nested column goes by way of the host, which suits only a few rows.
 
 use std::sync::Arc;
 
+use arrow::compute::concat_batches;
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::Result;
 use itertools::{Itertools, izip};
@@ -43,7 +46,7 @@ shared! {
 
 pub(crate) static MODULE: Module = Module {
     source: source!("concat.cu"),
-    headers: &values::headers_with(TABLES),
+    headers: &values::headers_with!(TABLES),
 };
 static MEASURE_TEXT: Kernel = MODULE.kernel("measure_text");
 static COPY_PIECES: Kernel = MODULE.kernel("copy_pieces");
@@ -170,7 +173,7 @@ pub(crate) fn concat(
     }
 }
 
-/// Whether [`concat`] takes batches such as `batch`.
+/// Whether [`concat`] joins batches such as `batch` on the device.
 pub(crate) fn is_flat(batch: &DeviceBatch) -> bool {
     Kind::check_all(&batch.schema()).is_ok()
 }
@@ -214,6 +217,11 @@ fn copy_batches(
     batches: &[DeviceBatch],
     text: Text,
 ) -> Result<DeviceBatch> {
+    if Kind::check_all(schema).is_err() {
+        let on_host = batches.iter().map(|it| it.download_on(stream, usize::MAX));
+        let on_host: Vec<_> = on_host.flatten_ok().try_collect()?;
+        return DeviceBatch::upload_on(stream, &concat_batches(schema, &on_host)?);
+    }
     let targets = schema.fields().iter().enumerate().map(|(index, field)| {
         let pieces = batches.iter().map(|batch| &batch.columns()[index]);
         Target::new(field.data_type(), pieces.collect())

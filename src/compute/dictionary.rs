@@ -23,7 +23,7 @@ shared! {
 
 pub(crate) static MODULE: Module = Module {
     source: source!("dictionary.cu"),
-    headers: &values::headers_with(TABLES),
+    headers: &values::headers_with!(TABLES),
 };
 static LIST_KEYS: Kernel = MODULE.kernel("list_keys");
 

@@ -11,6 +11,7 @@ pub(crate) mod expr;
 pub(crate) mod gather;
 pub(crate) mod group;
 pub(crate) mod hash;
+pub(crate) mod items;
 pub(crate) mod nulls;
 pub(crate) mod pairs;
 pub(crate) mod partition;

@@ -47,7 +47,7 @@ shared! {
 
 pub(crate) static MODULE: Module = Module {
     source: source!("pairs.cu"),
-    headers: &values::headers_with(TABLES),
+    headers: &values::headers_with!(TABLES),
 };
 static COUNT_MEMBERS: Kernel = MODULE.kernel("count_members");
 static PLACE_GROUPS: Kernel = MODULE.kernel("place_groups");

@@ -34,7 +34,7 @@ shared! {
 
 pub(crate) static MODULE: Module = Module {
     source: source!("select.cu"),
-    headers: &values::headers_with(TABLES),
+    headers: &values::headers_with!(TABLES),
 };
 /// All that selecting and taking rows needs.
 pub(crate) static MODULES: [&Module; 3] = [&MODULE, &gather::MODULE, &prefix::MODULE];

@@ -40,8 +40,9 @@ KERNEL(ROW_THREADS) merge_runs(Merge job) {
 
 KERNEL(ROW_THREADS) mark_earlier(Cutoff job) {
   u32 row = own_row();
-  bool is_earlier = row < job.rows && compare_rows(job.order, row, job.cutoff, 0) < 0;
-  store_bit(job.mask, row, job.rows, is_earlier);
+  bool is_compared = row < job.rows && job.cutoff.count;
+  bool is_earlier = is_compared && compare_rows(job.order, row, job.cutoff, 0) < 0;
+  store_bit(job.mask, row, job.rows, is_earlier || (job.stride && row % job.stride == 0));
 }
 
 // A word of the key, such that its words in turn, as unsigned numbers, ascend in the wanted order.

@@ -45,6 +45,7 @@ shared! {
         cutoff: Keys,
         mask: Ptr<u32>,
         rows: u32,
+        stride: u32,
     }
 
     struct Digits {
@@ -63,7 +64,7 @@ shared! {
 
 pub(crate) static MODULE: Module = Module {
     source: source!("sort.cu"),
-    headers: &values::headers_with(TABLES),
+    headers: &values::headers_with!(TABLES),
 };
 static NUMBER_ROWS: Kernel = MODULE.kernel("number_rows");
 static MERGE_RUNS: Kernel = MODULE.kernel("merge_runs");
@@ -123,15 +124,28 @@ impl<'a> SortKeys<'a> {
 
     /// The rows that go before the first row of `cutoff`.
     pub(crate) fn before(&self, cutoff: &[DeviceArray]) -> Result<RowList> {
+        self.before_or_sampled(cutoff, 0)
+    }
+
+    /// The same, if `cutoff` has columns, and every row whose number `stride` divides, unless it is 0.
+    pub(crate) fn before_or_sampled(
+        &self,
+        cutoff: &[DeviceArray],
+        stride: usize,
+    ) -> Result<RowList> {
         let ours = self.keys.iter().map(|key| (&key.data_type, false));
         let theirs = cutoff.iter().map(|key| (&key.data_type, key.is_empty()));
-        assert_or_internal_err!(ours.eq(theirs), "The cutoff is not a row of the keys");
+        assert_or_internal_err!(
+            cutoff.is_empty() || ours.eq(theirs),
+            "The cutoff is not a row of the keys"
+        );
         let stream = self.stream;
         let mask = stream.alloc(bitmap_bytes(self.rows))?;
         let job = Cutoff {
             order: self.ordering(self.keys, &self.directions)?,
             cutoff: Keys::of(stream, cutoff)?,
             mask: stream.ptr(&mask),
+            stride: stride as u32,
             rows: self.rows as u32,
         };
         // SAFETY: the mask has the keys' rows, and the cutoff their types.

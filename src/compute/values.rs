@@ -4,7 +4,7 @@ use arrow::datatypes::{DataType, Schema};
 use datafusion::common::{Result, internal_err, not_impl_err};
 use itertools::Itertools;
 
-use super::column::{self, Bits, Integers, bitmap_bytes};
+use super::column::{Bits, Integers, bitmap_bytes};
 use crate::array::{Bitmap, DeviceArray, Layout, VIEW_BYTES, fixed_width, plain_type};
 use crate::device::{DeviceBuffer, Grid, Header, Ptr, Stream, shared, source};
 
@@ -41,10 +41,14 @@ shared! {
 
 pub(crate) const READERS: Header = source!("values.cuh");
 
-/// The headers of a module that reads values, and has only its `tables` besides.
-pub(crate) const fn headers_with(tables: Header) -> [Header; 5] {
-    [tables, column::TABLES, column::READERS, TABLES, READERS]
+/// The headers of a module that reads values, and has these besides.
+macro_rules! headers_with {
+    ($($own:expr),+ $(,)?) => {{
+        use $crate::compute::{column, values};
+        [$($own,)+ column::TABLES, column::READERS, values::TABLES, values::READERS]
+    }};
 }
+pub(crate) use headers_with;
 
 impl Kind {
     /// Fails unless the type is flat: not nested and not `Null`. A dictionary is if it has a
@@ -131,6 +135,18 @@ impl Values {
             _ => return internal_err!("A column of type {} is not flat", array.data_type),
         }
         Ok(values)
+    }
+
+    /// The same, where `array` may also be a list, of which only the offsets are read.
+    pub(crate) fn of_flat_or_list(stream: &Stream, array: &DeviceArray) -> Result<Self> {
+        let Layout::List { offsets, .. } = &array.layout else {
+            return Self::of(stream, array);
+        };
+        Ok(Self {
+            validity: Bits::of(stream, array.validity.as_ref()),
+            offsets: Integers::of_offsets(stream, offsets),
+            ..Self::NONE
+        })
     }
 
     /// The codes of a coded `array`, as numbers.

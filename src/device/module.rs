@@ -23,12 +23,12 @@ pub struct Header {
     pub text: &'static str,
 }
 
-/// The [`Header`] for a file beside the calling one.
+/// The [`Header`] for a file beside the calling one, or in a folder there.
 macro_rules! source {
-    ($name:literal) => {
+    ($name:literal $(, $folder:literal)?) => {
         $crate::device::Header {
             name: $name,
-            text: include_str!($name),
+            text: include_str!(concat!($($folder,)? $name)),
         }
     };
 }
@@ -36,26 +36,11 @@ pub(crate) use source;
 
 /// What every module may include.
 const COMMON_HEADERS: [Header; 5] = [
-    Header {
-        name: "base.cuh",
-        text: include_str!("include/base.cuh"),
-    },
-    Header {
-        name: "ptx.cuh",
-        text: include_str!("include/ptx.cuh"),
-    },
-    Header {
-        name: "bits.cuh",
-        text: include_str!("include/bits.cuh"),
-    },
-    Header {
-        name: "warp.cuh",
-        text: include_str!("include/warp.cuh"),
-    },
-    Header {
-        name: "block.cuh",
-        text: include_str!("include/block.cuh"),
-    },
+    source!("base.cuh", "include/"),
+    source!("ptx.cuh", "include/"),
+    source!("bits.cuh", "include/"),
+    source!("warp.cuh", "include/"),
+    source!("block.cuh", "include/"),
 ];
 
 /// One `.cu` file with the headers that it needs beyond the common ones. Declare it as a `static`.

@@ -66,6 +66,8 @@ pub(crate) struct Filter {
 }
 
 impl Filter {
+    pub(crate) const NAME: &str = "GpuFilterExec";
+
     pub(crate) fn try_new(
         predicate: &Arc<dyn PhysicalExpr>,
         columns: Option<&[usize]>,
@@ -85,7 +87,7 @@ impl Filter {
 
 impl Operator for Filter {
     fn name(&self) -> &'static str {
-        "GpuFilterExec"
+        Self::NAME
     }
 
     fn details(&self) -> Vec<(&'static str, String)> {

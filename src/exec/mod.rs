@@ -18,6 +18,7 @@ mod sort;
 mod spill;
 mod to_host;
 mod union;
+mod unnest;
 
 use std::sync::Arc;
 
@@ -43,6 +44,7 @@ pub use self::scan::{GpuScanExec, Placement};
 pub(crate) use self::sort::Sort;
 pub(crate) use self::to_host::GpuToHostExec;
 pub(crate) use self::union::Union;
+pub(crate) use self::unnest::Unnest;
 use crate::array::DeviceBatch;
 use crate::device::Device;
 use crate::format::HostBatches;

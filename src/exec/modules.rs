@@ -2,8 +2,8 @@
 
 use crate::array;
 use crate::compute::{
-    arrow_layout, codec, concat, dictionary, gather, group, hash, nulls, pairs, partition, prefix,
-    reduce, select, sort,
+    arrow_layout, codec, concat, dictionary, gather, group, hash, items, nulls, pairs, partition,
+    prefix, reduce, select, sort,
 };
 use crate::device::{self, Module};
 use crate::format::parquet::decode;
@@ -22,6 +22,7 @@ pub static MODULES: &[&Module] = &[
     group::MODULES[0],
     group::MODULES[1],
     group::MODULES[2],
+    &items::MODULE,
     &pairs::MODULE,
     &reduce::MODULE,
     &reduce::FINISH_MODULE,

@@ -12,15 +12,17 @@ use super::DeviceBatchStream;
 use super::operator::{Flow, Operator, Run, non_empty};
 use super::spill::State;
 use crate::array::DeviceBatch;
-use crate::compute::concat::{self, concat, detach};
+use crate::compute::concat::{self, detach};
 use crate::compute::expr::Program;
-use crate::compute::select;
+use crate::compute::select::{self, RowList};
 use crate::compute::sort::{self, SortKeys};
 use crate::compute::values::Kind;
 use crate::device::{Module, Stream};
 
 /// A sample pays when a batch has this many times the rows that are wanted.
 const ROWS_FOR_SAMPLE: usize = 64;
+/// Rows with nested columns are put together on the host.
+const MOST_NESTED_ROWS: usize = 1 << 12;
 
 pub(crate) struct Sort {
     order: LexOrdering,
@@ -35,7 +37,9 @@ impl Sort {
         fetch: Option<usize>,
         input: &Schema,
     ) -> Result<Self> {
-        Kind::check_all(input)?;
+        if fetch.is_none_or(|rows| rows > MOST_NESTED_ROWS) {
+            Kind::check_all(input)?;
+        }
         let keys = order.iter().map(|key| Arc::clone(&key.expr)).collect();
         let keys = Program::try_new(keys, input)?;
         for data_type in keys.types() {
@@ -49,35 +53,30 @@ impl Sort {
         })
     }
 
-    /// The first rows of `batch` in order, as many as are wanted.
+    /// The first rows of `batch` in order, as many as are wanted. The last of a sample's first rows
+    /// cuts off most of the others unsorted.
     fn sorted(&self, run: &Run, stream: &Stream, batch: &DeviceBatch) -> Result<DeviceBatch> {
         let keys = self.keys.evaluate(stream, batch, &run.on_host)?;
-        let order =
-            SortKeys::try_new(stream, &keys, &self.options)?.sorted(run.batch_rows() / 64)?;
-        let wanted = order.len().min(self.fetch.unwrap_or(usize::MAX));
-        order.slice(0..wanted).take(stream, batch)
-    }
-
-    /// The same in memory of its own. The last of a sample's first rows cuts off most of the others
-    /// unsorted.
-    fn top(&self, run: &Run, stream: &Stream, mut batch: DeviceBatch) -> Result<DeviceBatch> {
-        let rows = batch.num_rows();
-        if let Some(wanted @ 1..) = self.fetch
-            && wanted < rows / ROWS_FOR_SAMPLE
-        {
-            let sampled = (rows * wanted).isqrt();
-            let best = self.sorted(run, stream, &batch.slice(0, sampled))?;
-            let cutoff = (self.keys).evaluate(stream, &best.slice(wanted - 1, 1), &run.on_host)?;
-            let rest = batch.slice(sampled, rows - sampled);
-            let keys = self.keys.evaluate(stream, &rest, &run.on_host)?;
-            let better = SortKeys::try_new(stream, &keys, &self.options)?.before(&cutoff)?;
-            batch = concat(
-                stream,
-                &batch.schema(),
-                &[best, better.take(stream, &rest)?],
-            )?;
+        let (all, rows) = (
+            SortKeys::try_new(stream, &keys, &self.options)?,
+            batch.num_rows(),
+        );
+        let (wanted, most_merged) = (rows.min(self.fetch.unwrap_or(rows)), run.batch_rows() / 64);
+        if wanted == 0 || wanted >= rows / ROWS_FOR_SAMPLE {
+            return all
+                .sorted(most_merged)?
+                .slice(0..wanted)
+                .take(stream, batch);
         }
-        detach(stream, &self.sorted(run, stream, &batch)?)
+        let best_of = |some: RowList| {
+            let keys = some.take_arrays(stream, &keys)?;
+            let order = SortKeys::try_new(stream, &keys, &self.options)?.sorted(most_merged)?;
+            order.slice(0..wanted).take_from(stream, &some)
+        };
+        let stride = (rows / wanted).isqrt();
+        let last = best_of(all.before_or_sampled(&[], stride)?)?.slice(wanted - 1..wanted);
+        let cutoff = last.take_arrays(stream, &keys)?;
+        best_of(all.before_or_sampled(&cutoff, stride)?)?.take(stream, batch)
     }
 
     async fn sort_all(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
@@ -85,7 +84,9 @@ impl Sort {
         let state = State::new(&run)
             .with_keys(move |run, stream, rows| keyed.keys.evaluate(stream, &rows, &run.on_host));
         let held = if self.fetch.is_some() {
-            let top = move |run: &Run, stream: &Stream, batch| best.top(run, stream, batch);
+            let top = move |run: &Run, stream: &Stream, batch| {
+                detach(stream, &best.sorted(run, stream, &batch)?)
+            };
             state.shrunk_by(top.clone()).hold(run.map(batches, top))
         } else {
             state.hold(run.map(batches, |_, stream, batch| detach(stream, &batch)))

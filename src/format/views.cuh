@@ -36,35 +36,34 @@ DEVICE bool is_ascii(const u8* text, u32 size) {
   return !ballot(seen & 0x80808080);
 }
 
-// One thread checks one string.
+// One thread checks one string, 8 bytes at a time. Each mask has the high bit of the bytes it
+// names.
 DEVICE bool is_utf8(const u8* text, u32 size) {
-  for (u32 at = 0; at < size;) {
-    if (reinterpret_cast<u64>(text + at) % 16 == 0) {
-      for (; at + 16 <= size; at += 16) {
-        uint4 chunk = *reinterpret_cast<const uint4*>(text + at);
-        if ((chunk.x | chunk.y | chunk.z | chunk.w) & 0x80808080) break;
-      }
-    }
-    // Zeros past the end are ASCII, and so cut a character short.
-    u32 four = load_u32(text + at) & low_bits(min(size - at, 4u) * 8);
-    if (!(four & 0x80)) {
-      u32 ascii = four & 0x80808080 ? (__ffs(four & 0x80808080) - 1) / 8 : 4;
-      at += min(ascii, 4 - bit_in_word(text + at) / 8);
-      continue;
-    }
-    u32 length = __clz(~four << 24);
-    if (length < 2 || length > 4) return false;
-    u32 tails = low_bits(length * 8) & 0xC0C0C000;
-    if ((four & tails) != (tails & 0x80808080)) return false;
+  constexpr u64 EACH = 0x0101010101010101, HIGH = 0x80 * EACH;
+  // Zeros past the end are ASCII, and so cut a character short.
+  auto load = [=](u32 at) {
+    return at < size ? load_u64(text + at) & ~0ull >> 8 * (8 - min(size - at, 8u)) : 0;
+  };
+  auto at_least = [](u64 nibbles, u64 least) { return nibbles + (0x80 - least) * EACH; };
+  u64 wrong = 0, owed = 0, next = load(0);
+#pragma unroll 4
+  for (u32 at = 0; at < size; at += 8) {
+    u64 word = next;
+    next = load(at + 8);
+    // The leads of characters of at least so many bytes.
+    u64 two = word & word << 1 & HIGH, three = two & word << 2, four = three & word << 3;
+    wrong |= (word & HIGH & ~two) ^ (owed | two << 8 | three << 16 | four << 24);
+    owed = two >> 56 | three >> 48 | four >> 40;
+    wrong |= two & ~three & ~at_least(word & 0x1E * EACH, 1);
+    if (!three) continue;
     // The first two bytes tell overlong forms, surrogates and what is past U+10FFFF.
-    u32 lead = (four & 0xFF) << 8 | (four >> 8 & 0xFF);
-    if (lead < 0xC280 || (lead >= 0xE080 && lead < 0xE0A0) || (lead >= 0xEDA0 && lead < 0xEDC0) ||
-        (lead >= 0xF080 && lead < 0xF090) || lead >= 0xF490) {
-      return false;
-    }
-    at += length;
+    u64 low = word & 0x0F * EACH, second = word >> 8 | next << 56;
+    u64 from_a0 = second << 2, from_90 = from_a0 | second << 3;
+    auto is = [=](u64 nibble) { return ~at_least(low ^ nibble * EACH, 1); };
+    wrong |= three & ~four & ((is(0) & ~from_a0) | (is(0xD) & from_a0));
+    wrong |= four & ((is(0) & ~from_90) | (is(4) & from_90) | at_least(low, 5));
   }
-  return true;
+  return !(wrong | owed);
 }
 
 // A warp checks one long string, cut between characters into a part for each lane.

@@ -16,7 +16,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use super::lift::without_dynamic_filters;
 use super::node::{Plan, files_of};
 use crate::device::Device;
-use crate::exec::{Flow, GpuScanExec, OperatorExec};
+use crate::exec::{Filter, Flow, GpuScanExec, OperatorExec};
 use crate::scan::{Scan, Shares, TopK};
 
 /// File bytes that one core, and the device, get through in a second.
@@ -25,16 +25,28 @@ struct Rates {
     device: f64,
 }
 
-/// For rows that are decoded and handed to the host.
-const DECODING: Rates = Rates {
-    core: 0.25e9,
-    device: 4e9,
-};
-/// For rows that go on into a join, an aggregate or a sort.
-const QUERYING: Rates = Rates {
-    core: 0.11e9,
-    device: 14e9,
-};
+/// The most that is done with a scan's rows on the device.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Work {
+    /// They are handed to the host.
+    Decoding,
+    /// So are those that pass a filter.
+    Filtering,
+    /// They go on into a join, an aggregate or a sort.
+    Querying,
+}
+
+impl Work {
+    fn rates(self) -> Rates {
+        let (core, device) = match self {
+            Self::Decoding => (0.25e9, 4e9),
+            Self::Filtering => (0.2e9, 8e9),
+            Self::Querying => (0.11e9, 14e9),
+        };
+        Rates { core, device }
+    }
+}
+
 /// What a scan on the device takes, however small.
 const SCAN_SECONDS: f64 = 0.002;
 /// The same for a join, an aggregate or a sort.
@@ -57,22 +69,23 @@ pub(super) fn starting_seconds() -> f64 {
     }
 }
 
-/// The seconds saved by reading all of `scan` on a warm device. With `stays`, so is what follows it.
-pub(super) fn scan_saving(scan: &Scan, stays: bool) -> f64 {
-    saving_on(scan, stays, Shares::ALL)
+/// The seconds saved by reading all of `scan` on a warm device.
+pub(super) fn scan_saving(scan: &Scan, work: Work) -> f64 {
+    saving_on(scan, work, Shares::ALL)
 }
 
 /// The same for what pruning leaves, which takes longer to find out.
-pub(super) fn pruned_saving(scan: &Scan, stays: bool, top: Option<&TopK>) -> f64 {
-    match scan_saving(scan, stays) {
+pub(super) fn pruned_saving(scan: &Scan, work: Work, top: Option<&TopK>) -> f64 {
+    match scan_saving(scan, work) {
         none @ ..=0.0 => none,
-        _ => saving_on(scan, stays, scan.shares(top)),
+        _ => saving_on(scan, work, scan.shares(top)),
     }
 }
 
-fn saving_on(scan: &Scan, stays: bool, shares: Shares) -> f64 {
-    let rates = if stays { QUERYING } else { DECODING };
-    let cores = HOST_CORES.min(scan.config().file_groups.len()).max(1);
+fn saving_on(scan: &Scan, work: Work, shares: Shares) -> f64 {
+    let rates = work.rates();
+    let cores = HOST_CORES.min(scan.config().file_groups.len());
+    let cores = cores.min(shares.cores).max(1);
     let bytes = bytes_to_read(scan);
     let on_host = bytes * shares.host / (rates.core * cores as f64);
     on_host - bytes * shares.device / rates.device - SCAN_SECONDS
@@ -121,7 +134,7 @@ impl MostSaved {
         while self.seconds <= seconds
             && let Some((scan, top)) = self.scans.pop()
         {
-            self.seconds += pruned_saving(&scan, true, top.as_ref()).max(0.0);
+            self.seconds += pruned_saving(&scan, Work::Querying, top.as_ref()).max(0.0);
         }
         self.seconds > seconds
     }
@@ -146,21 +159,25 @@ fn top_k(sort: &SortExec, scan: &Scan) -> Option<TopK> {
 
 /// The seconds saved by all that `plan` does on a warm device.
 pub(super) fn saving(plan: &Plan) -> f64 {
-    fn below(plan: &Plan, stays: bool) -> f64 {
+    fn below(plan: &Plan, work: Work) -> f64 {
         if let Some(scan) = plan.downcast_ref::<GpuScanExec>() {
             return scan
                 .host_reason()
-                .map_or_else(|| scan_saving(scan.scan(), stays), |_| 0.0);
+                .map_or_else(|| scan_saving(scan.scan(), work), |_| 0.0);
         }
-        let flow = plan.downcast_ref::<OperatorExec>().map(OperatorExec::flow);
-        let holds = flow == Some(Flow::Holding);
+        let operator = plan.downcast_ref::<OperatorExec>();
+        let holds = operator.is_some_and(|it| it.flow() == Flow::Holding);
+        let work = match operator {
+            None => Work::Decoding,
+            Some(_) if holds => Work::Querying,
+            Some(it) if it.name() == Filter::NAME => work.max(Work::Filtering),
+            Some(_) => work,
+        };
         let inputs = plan.children().into_iter();
-        let inputs: f64 = inputs
-            .map(|input| below(input, holds || stays && flow.is_some()))
-            .sum();
+        let inputs: f64 = inputs.map(|input| below(input, work)).sum();
         inputs - if holds { OPERATOR_SECONDS } else { 0.0 }
     }
-    below(plan, false)
+    below(plan, Work::Decoding)
 }
 
 /// An estimate, before pruning: the files' sizes, times the share of the columns read in them, times

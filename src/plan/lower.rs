@@ -15,6 +15,7 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
+use datafusion::physical_plan::unnest::UnnestExec;
 use datafusion::physical_plan::{
     ExecutionPlan, ExecutionPlanProperties, StatisticsArgs, StatisticsContext,
 };
@@ -26,7 +27,7 @@ use super::placement::Policy;
 use crate::array::DeviceArray;
 use crate::exec::{
     Aggregate, Filter, Flow, GpuCustomExec, GpuScanExec, Join, Limit, Operator, OperatorExec,
-    Placement, Projection, Sort, Union, output_device,
+    Placement, Projection, Sort, Union, Unnest, output_device,
 };
 
 /// `plan` with the counterparts of all its nodes.
@@ -85,6 +86,10 @@ impl Lowering<'_> {
         }
         if original.is::<UnionExec>() || original.is::<InterleaveExec>() {
             return self.union();
+        }
+        if let Some(unnest) = original.downcast_ref::<UnnestExec>() {
+            let ours = self.streaming(Unnest::try_new(unnest)?, self.on_device()?);
+            return Ok(Counterpart { rows: None, ..ours });
         }
         if let Some(limit) = original.downcast_ref::<GlobalLimitExec>() {
             return self.limit(self.on_device()?, limit.skip(), limit.fetch());

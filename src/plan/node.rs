@@ -22,6 +22,7 @@ use itertools::izip;
 
 use super::placement::Policy;
 use crate::exec::{GpuPartitionExec, GpuScanExec, GpuToHostExec};
+use crate::scan::Scan;
 
 pub(super) type Plan = Arc<dyn ExecutionPlan>;
 
@@ -98,11 +99,12 @@ impl Node {
 
     /// A plan that keeps all the original's promises, on the device as far as can be.
     pub(super) fn finish(&self, policy: &Policy) -> Result<Plan> {
-        Ok(self.place(policy)?.0)
+        Ok(self.place(policy, None)?.0)
     }
 
-    /// Also says whether the node itself is on the device.
-    fn place(&self, policy: &Policy) -> Result<(Plan, bool)> {
+    /// Also says whether the node itself is on the device. The `obstacle` is why the nearest node
+    /// above has no counterpart.
+    fn place(&self, policy: &Policy, obstacle: Option<&str>) -> Result<(Plan, bool)> {
         let reason = match &self.counterpart {
             Ok(ours) if !policy.pays(&ours.plan) => "the GPU would not be faster",
             Ok(ours) => match self.restore(ours, policy)? {
@@ -112,16 +114,23 @@ impl Node {
             Err(reason) => reason,
         };
         let original = &self.original;
-        if let Some(scan) = GpuScanExec::try_replace(original, |scan| Ok(policy.place(scan)))? {
-            return Ok((Arc::new(scan), false));
-        }
         // These take only a query's results.
         let is_end = original.is::<ScalarSubqueryExec>() || original.is::<AnalyzeExec>();
+        let reason = format!("{}: {reason}", original.name());
+        let obstacle = match self.counterpart {
+            _ if is_end => None,
+            Ok(_) => obstacle,
+            Err(_) => Some(reason.as_str()),
+        };
+        let place = |scan: &Scan| Ok(policy.place(scan, obstacle));
+        if let Some(scan) = GpuScanExec::try_replace(original, place)? {
+            return Ok((Arc::new(scan), false));
+        }
         let mut children = Vec::new();
         for child in &self.children {
-            children.push(match child.place(policy)? {
+            children.push(match child.place(policy, obstacle)? {
                 (input, true) if !is_end => {
-                    let reason = format!("{}: {reason}", original.name());
+                    let reason = reason.clone();
                     Arc::new(GpuToHostExec { input, reason })
                 }
                 (input, _) => input,

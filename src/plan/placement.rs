@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use super::cost::{
-    COMPILING_SECONDS, MostSaved, pruned_saving, saving, scan_saving, starting_seconds,
+    COMPILING_SECONDS, MostSaved, Work, pruned_saving, saving, scan_saving, starting_seconds,
 };
 use super::lower::lower;
 use super::node::{Plan, files_of};
@@ -21,6 +21,7 @@ use crate::options::{GpuMode, GpuOptions};
 use crate::scan::Scan;
 
 const TOO_SMALL: &str = "too little is read for the GPU to be faster";
+const ONLY_DECODING: &str = "decoding alone would not be faster on the GPU";
 const TOO_SMALL_TO_START: &str = "too little is read to pay for starting the GPU";
 const TOO_SMALL_TO_COMPILE: &str = "too little is read to pay for compiling the query's kernels";
 const TOO_LITTLE_MEMORY: &str = "too little of the GPU's memory is free or allowed";
@@ -46,10 +47,12 @@ pub fn place_scan(scan: &Scan, options: &GpuOptions) -> Result<Placement> {
     if let Some(missing) = Device::known_missing(options.device) {
         return Ok(Placement::Host(missing));
     }
-    let placement = Policy::new(options).place(scan);
+    let placement = Policy::new(options).place(scan, None);
     Ok(match placement {
         Placement::Device(ordinal) if options.mode == GpuMode::Auto => {
-            if !Device::is_warm(ordinal) && pruned_saving(scan, false, None) <= starting_seconds() {
+            if !Device::is_warm(ordinal)
+                && pruned_saving(scan, Work::Decoding, None) <= starting_seconds()
+            {
                 warm(ordinal, Vec::new);
                 return Ok(Placement::Host(TOO_SMALL_TO_START.into()));
             }
@@ -189,15 +192,18 @@ impl<'a> Policy<'a> {
         self.is_forced() || saving(subtree) > 0.0
     }
 
-    /// Where to decode a scan whose rows go to the host.
-    pub(super) fn place(&self, scan: &Scan) -> Placement {
-        if scan.file_columns().is_empty() {
-            Placement::Host(NO_COLUMNS.into())
-        } else if self.is_forced() || scan_saving(scan, false) > 0.0 {
-            Placement::Device(self.ordinal())
-        } else {
-            Placement::Host(TOO_SMALL.into())
-        }
+    /// Where to decode a scan whose rows go to the host, perhaps because of an `obstacle`.
+    pub(super) fn place(&self, scan: &Scan, obstacle: Option<&str>) -> Placement {
+        let pays = |work| scan_saving(scan, work) > 0.0;
+        Placement::Host(match obstacle {
+            _ if scan.file_columns().is_empty() => NO_COLUMNS.into(),
+            _ if self.is_forced() || pays(Work::Decoding) => {
+                return Placement::Device(self.ordinal());
+            }
+            _ if !pays(Work::Querying) => TOO_SMALL.into(),
+            Some(obstacle) => format!("{ONLY_DECODING}; {obstacle}"),
+            None => ONLY_DECODING.into(),
+        })
     }
 
     /// Fails unless a host input of so many rows may be uploaded.

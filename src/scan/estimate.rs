@@ -40,12 +40,15 @@ pub struct TopK {
 pub struct Shares {
     pub device: f64,
     pub host: f64,
+    /// The most cores that could share the host's part, since none splits a row group.
+    pub cores: usize,
 }
 
 impl Shares {
     pub const ALL: Self = Self {
         device: 1.0,
         host: 1.0,
+        cores: usize::MAX,
     };
 }
 
@@ -83,7 +86,15 @@ impl Scan {
             let begun = self.config.file_groups.len() as f64 / zones.len().max(1) as f64;
             top.share_of(&zones).max(device * begun.min(1.0))
         });
-        Shares { device, host }
+        let cores = match files.iter().all(|file| file.selection.is_some()) {
+            true => zones.len(),
+            false => usize::MAX,
+        };
+        Shares {
+            device,
+            host,
+            cores,
+        }
     }
 
     fn survivors(&self, pruner: Option<&ZonePruner>) -> Vec<Survivor<'_>> {

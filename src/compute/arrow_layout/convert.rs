@@ -39,7 +39,7 @@ shared! {
 
 pub(crate) static MODULE: Module = Module {
     source: source!("convert.cu"),
-    headers: &values::headers_with(TABLES),
+    headers: &values::headers_with!(TABLES),
 };
 static DERIVE_INTEGERS: Kernel = MODULE.kernel("derive_integers");
 static MEASURE_STRINGS: Kernel = MODULE.kernel("measure_strings");

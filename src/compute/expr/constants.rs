@@ -1,12 +1,12 @@
 //! The values that a generated kernel takes as arguments.
 //!
 //! They travel as slots of 16 bytes: the error word, the constants, and the members of sets. The
-//! bytes of strings follow.
+//! bytes of strings and tables follow.
 
 use std::sync::Arc;
 
 use arrow::array::{Array, RecordBatch};
-use arrow::datatypes::Schema;
+use arrow::datatypes::{Schema, ToByteSlice};
 use datafusion::common::{Result, ScalarValue, exec_err, internal_err};
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::PhysicalExpr;
@@ -27,6 +27,7 @@ pub(super) enum Constant {
     /// Ascending values, none of them null.
     Set(Vec<ScalarValue>),
     Answers(Condition),
+    Table(Vec<u32>),
 }
 
 #[derive(Default)]
@@ -54,6 +55,10 @@ impl Constants {
                     table.put(slot, &[u8::from(!value_of(expr)?.is_null())])
                 }
                 Constant::Answers(condition) => table.text(slot, &condition.answers(batch)),
+                Constant::Table(words) => {
+                    table.0.resize(table.0.len().next_multiple_of(SLOT), 0);
+                    table.text(slot, words.to_byte_slice());
+                }
                 Constant::Set(members) => {
                     table.span(slot, next_member, members.len());
                     for member in members {

@@ -7,7 +7,7 @@
 #include "dates.cuh"
 #include "evaluate_tables.cuh"
 #include "numbers.cuh"
-#include "text.cuh"
+#include "regex.cuh"
 
 template <class T>
 DEVICE T input(const Evaluate& job, u32 index, u32 row) {
@@ -48,6 +48,30 @@ template <>
 DEVICE Text constant(const Evaluate& job, u32 index) {
   Span span = constant<Span>(job, index);
   return {job.constants + span.start, span.size, 0, span.start};
+}
+
+DEVICE const u32* table_at(const Evaluate& job, u32 index) {
+  return reinterpret_cast<const u32*>(global(job.constants) + constant<Span>(job, index).start);
+}
+
+// Where a list's items are among all those of input `index`.
+DEVICE Range items_of(const Evaluate& job, u32 index, u32 row) {
+  return range_at(global(job.inputs)[index].values.offsets, 0, row);
+}
+
+template <class T>
+DEVICE bool has_item(const Evaluate& job, u32 index, Range items, T wanted) {
+  for (u32 at = items.start; at < items.start + items.size; at++) {
+    if (has_input(job, index, at) && equal(input<T>(job, index, at), wanted)) return true;
+  }
+  return false;
+}
+
+// Positions count from 1, or from -1 at the end. Gives -1 for an item that is missing or null.
+DEVICE i64 item_at(const Evaluate& job, u32 index, Range items, i64 position, bool& fault) {
+  fault |= position != i32(position);
+  u64 at = position < 0 ? items.size + position : position - 1;
+  return at < items.size && has_input(job, index, items.start + at) ? items.start + at : -1;
 }
 
 // What constant `answers` has for the row's word: 1 for null, 2 for false, 3 for true, or 0 for

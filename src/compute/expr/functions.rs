@@ -1,7 +1,6 @@
 //! Writes calls of scalar functions. They are recognised by their implementation, since an embedder
 //! may register another under the same name.
 
-use arrow::datatypes::DataType;
 use datafusion::common::{Result, ScalarValue, not_impl_err};
 use datafusion::functions::core::greatest::GreatestFunc;
 use datafusion::functions::core::least::LeastFunc;
@@ -13,16 +12,11 @@ use datafusion::functions::datetime::from_unixtime::FromUnixtimeFunc;
 use datafusion::functions::datetime::to_timestamp::{
     ToTimestampMicrosFunc, ToTimestampMillisFunc, ToTimestampNanosFunc, ToTimestampSecondsFunc,
 };
-use datafusion::functions::string::contains::ContainsFunc;
-use datafusion::functions::string::ends_with::EndsWithFunc;
-use datafusion::functions::string::octet_length::OctetLengthFunc;
-use datafusion::functions::string::starts_with::StartsWithFunc;
-use datafusion::functions::unicode::character_length::CharacterLengthFunc;
-use datafusion::functions::unicode::strpos::StrposFunc;
-use datafusion::functions::unicode::substr::SubstrFunc;
+use datafusion::functions::regex::regexpreplace::RegexpReplaceFunc;
+use datafusion::functions::string::concat::ConcatFunc;
 use datafusion::logical_expr::ScalarUDFImpl;
 use datafusion::physical_expr::ScalarFunctionExpr;
-use datafusion::physical_expr::expressions::{LikeExpr, Literal};
+use datafusion::physical_expr::expressions::Literal;
 use itertools::Itertools;
 
 use super::writer::{Expr, Value, Writer};
@@ -44,22 +38,6 @@ pub(super) fn is<F: ScalarUDFImpl>(call: &ScalarFunctionExpr) -> bool {
 }
 
 impl Writer<'_> {
-    pub(super) fn like(&mut self, like: &LikeExpr) -> Result<Value> {
-        let (text, pattern) = (self.value(like.expr())?, self.value(like.pattern())?);
-        if !text.data_type.is_string() || text.data_type != pattern.data_type {
-            return not_impl_err!("LIKE on {} is not supported", text.data_type);
-        }
-        let code = match like.case_insensitive() {
-            false => format!("matches<false>({text}, {pattern})"),
-            true if literal_text(like.pattern()).is_some_and(str::is_ascii) => {
-                format!("matches_in_any_case({text}, {pattern}, fault)")
-            }
-            true => return not_impl_err!("ILIKE is supported only with a literal in ASCII"),
-        };
-        let code = format!("{code} != {}", like.negated());
-        self.apply(&DataType::Boolean, &[&text, &pattern], code)
-    }
-
     pub(super) fn call(&mut self, call: &ScalarFunctionExpr) -> Result<Value> {
         if let [part, time] = call.args()
             && let Some(part) = literal_text(part)
@@ -76,6 +54,12 @@ impl Writer<'_> {
         {
             let time = self.value(time)?;
             return self.date_bin(literal(stride), &time, origin.first().map(literal));
+        }
+        if is::<RegexpReplaceFunc>(call) {
+            return self.regex_replace(call.args(), call.return_type());
+        }
+        if let Some(value) = self.of_list(call)? {
+            return Ok(value);
         }
         let arguments: Vec<_> = call.args().iter().map(|a| self.value(a)).try_collect()?;
         if let [value, other] = &arguments[..]
@@ -94,7 +78,11 @@ impl Writer<'_> {
             [count] if count.data_type.is_integer() && counts_from_epoch(call) => {
                 return self.cast(count.clone(), call.return_type(), false);
             }
-            [text, rest @ ..] if text.data_type.is_string() => of_text(call, text, rest),
+            parts if is::<ConcatFunc>(call) => {
+                let code = self.concatenated(&parts.iter().collect_vec())?;
+                return self.apply(call.return_type(), &[], code);
+            }
+            [text, rest @ ..] if text.data_type.is_string() => self.of_text(call, text, rest)?,
             [number, ..] => self.of_number(call, number)?,
         };
         match code {
@@ -113,24 +101,4 @@ fn counts_from_epoch(call: &ScalarFunctionExpr) -> bool {
         || is::<ToTimestampMillisFunc>(call)
         || is::<ToTimestampMicrosFunc>(call)
         || is::<ToTimestampNanosFunc>(call)
-}
-
-fn of_text(call: &ScalarFunctionExpr, text: &Value, rest: &[Value]) -> Option<String> {
-    let are_integers = rest.iter().all(|value| value.data_type == DataType::Int64);
-    let are_text = rest.iter().all(|value| value.data_type.is_string());
-    Some(match rest {
-        [] if is::<CharacterLengthFunc>(call) => format!("count_characters({text})"),
-        [] if is::<OctetLengthFunc>(call) => format!("{text}.size"),
-        [part] if are_text && is::<StartsWithFunc>(call) => format!("starts_with({text}, {part})"),
-        [part] if are_text && is::<EndsWithFunc>(call) => format!("ends_with({text}, {part})"),
-        [part] if are_text && is::<ContainsFunc>(call) => format!("contains({text}, {part})"),
-        [part] if are_text && is::<StrposFunc>(call) => format!("position_of({text}, {part})"),
-        [start] if are_integers && is::<SubstrFunc>(call) => {
-            format!("suffix({text}, {start}, fault)")
-        }
-        [start, count] if are_integers && is::<SubstrFunc>(call) => {
-            format!("substring({text}, {start}, {count}, fault)")
-        }
-        _ => return None,
-    })
 }

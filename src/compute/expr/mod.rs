@@ -4,13 +4,18 @@
 //! source. The kernel computes the ordinary cases. For an error, or a rare case, it names the row
 //! and the host evaluates that, so errors are DataFusion's own.
 
+mod automaton;
 mod cast;
 mod constants;
 mod dates;
 mod functions;
+mod lists;
 mod math;
 mod operators;
 mod place;
+mod regex;
+mod room;
+mod strings;
 mod words;
 mod writer;
 
@@ -28,12 +33,13 @@ use itertools::{Itertools, izip};
 
 use self::constants::Constants;
 pub(crate) use self::place::Place;
+use self::room::TextRoom;
 use self::writer::Writer;
 use super::FLOATS;
-use super::column::{self, bitmap_bytes, row_count};
+use super::column::{bitmap_bytes, row_count};
 use super::concat::concat;
 use super::dictionary::flatten;
-use super::values::{self, Kind, Values, flat_array, per_row, slot_bytes};
+use super::values::{self, Kind, ROW_THREADS, Values, flat_array, per_row, slot_bytes};
 use crate::array::{DeviceArray, DeviceBatch};
 use crate::device::{Arena, Header, Module, Ptr, Report, Stream, shared, source};
 
@@ -51,7 +57,17 @@ shared! {
         validity: Ptr<u32>,
     }
 
+    struct Room {
+        needs: Ptr<u64>,
+        is_short: Ptr<u64>,
+        starts: Ptr<u64>,
+        bytes: Ptr<u8>,
+        times: u32,
+        first_buffer: u32,
+    }
+
     struct Evaluate {
+        room: Room,
         inputs: Ptr<Input>,
         outputs: Ptr<Output>,
         constants: Ptr<u8>,
@@ -60,18 +76,17 @@ shared! {
     }
 }
 
-static HEADERS: &[Header] = &[
+static HEADERS: &[Header] = &values::headers_with!(
     TABLES,
     source!("evaluate.cuh"),
     source!("numbers.cuh"),
     source!("text.cuh"),
+    source!("new_text.cuh"),
+    source!("regex.cuh"),
+    automaton::TABLES,
     source!("dates.cuh"),
     FLOATS,
-    column::TABLES,
-    column::READERS,
-    values::TABLES,
-    values::READERS,
-];
+);
 
 /// What the host evaluates at a time.
 const HOST_ROWS: usize = 8192;
@@ -83,6 +98,9 @@ pub struct Program {
     /// For those that have to be computed, if there are any.
     kernel: Option<Generated>,
 }
+
+/// The kernel's outputs, and the first row that it leaves to the host.
+type Evaluated = (Vec<DeviceArray>, Option<Report>);
 
 enum Origin {
     Stored(Place),
@@ -98,6 +116,7 @@ struct Generated {
     inputs: Vec<Place>,
     constants: Constants,
     can_fault: bool,
+    makes_text: bool,
     text: String,
     module: OnceLock<&'static Module>,
 }
@@ -145,7 +164,7 @@ impl Program {
         let mut computed = Vec::new();
         if let Some(kernel) = &self.kernel {
             let fault;
-            (computed, fault) = kernel.launch(stream, batch)?;
+            (computed, fault) = kernel.on_device(stream, batch)?;
             if let Some(Report { item: row, .. }) = fault {
                 // The row alone first: on a whole batch, the host also evaluates unused values.
                 kernel.on_host(stream, &batch.slice(row as usize, 1))?;
@@ -166,11 +185,26 @@ impl Generated {
         (self.module).get_or_init(|| Module::generated("expressions.cu", &self.text, HEADERS))
     }
 
+    fn on_device(&self, stream: &Stream, batch: &DeviceBatch) -> Result<Evaluated> {
+        if !self.makes_text {
+            return self.launch(stream, batch, None);
+        }
+        let mut room = TextRoom::empty(stream, batch.num_rows().div_ceil(ROW_THREADS as usize))?;
+        loop {
+            let evaluated = stream.scope(|| self.launch(stream, batch, Some(&room)))?;
+            match room.enlarged(stream)? {
+                Some(larger) => room = larger,
+                None => return Ok(evaluated),
+            }
+        }
+    }
+
     fn launch(
         &self,
         stream: &Stream,
         batch: &DeviceBatch,
-    ) -> Result<(Vec<DeviceArray>, Option<Report>)> {
+        room: Option<&TextRoom>,
+    ) -> Result<Evaluated> {
         let rows = batch.num_rows();
         // The error word goes along with the constants, as their first.
         let constants = self.constants.upload(stream, batch)?;
@@ -180,11 +214,12 @@ impl Generated {
         for place in &self.inputs {
             let column = &flatten(stream, place.within(batch)?)?;
             inputs.push(Input {
-                values: Values::of(stream, column)?,
+                values: Values::of_flat_or_list(stream, column)?,
                 first_buffer: text_buffers.len() as u32,
             });
             text_buffers.extend(values::text_buffers(column));
         }
+        let room = room.map_or(Room::NONE, |room| room.describe(stream, &mut text_buffers));
 
         let (mut arena, mut places) = (Arena::default(), Vec::new());
         for (data_type, is_nullable) in &self.outputs {
@@ -203,6 +238,7 @@ impl Generated {
         }
 
         let job = Evaluate {
+            room,
             inputs: stream.table(&inputs)?,
             outputs: stream.table(&outputs)?,
             constants: stream.ptr(&constants),

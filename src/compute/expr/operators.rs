@@ -31,6 +31,12 @@ impl Writer<'_> {
         if matches!(op, And | Or) {
             return self.connect(&left, op == Or, |this| this.value(binary.right()));
         }
+        if matches!(
+            op,
+            RegexMatch | RegexIMatch | RegexNotMatch | RegexNotIMatch
+        ) {
+            return self.regex_match(&left, op, binary.right());
+        }
         let literal = binary.right().downcast_ref::<Literal>();
         if let (Plus | Minus, Some(literal)) = (op, literal)
             && let DataType::Interval(_) = literal.value().data_type()
@@ -47,6 +53,10 @@ impl Writer<'_> {
                     "{same} == {}",
                     op == IsNotDistinctFrom
                 )))
+            }
+            StringConcat => {
+                let code = self.concatenated(&[&left, &right])?;
+                self.apply(result, &[&left, &right], code)
             }
             // Whether it checks for overflow can only be found by comparing.
             _ if *binary != binary.clone().with_fail_on_overflow(false) => {

@@ -23,6 +23,12 @@ impl Place {
         Self { column, fields }
     }
 
+    /// The items of the list that is here.
+    pub(super) fn items(mut self) -> Self {
+        self.fields.push(0);
+        self
+    }
+
     /// `None` if `expr` has to be computed.
     pub(crate) fn of(expr: &dyn PhysicalExpr, schema: &Schema) -> Option<Self> {
         if let Some(column) = expr.downcast_ref::<Column>() {
@@ -46,6 +52,7 @@ impl Place {
     pub(super) fn within<'a>(&self, batch: &'a DeviceBatch) -> Result<&'a DeviceArray> {
         let field = |array: &'a DeviceArray, index: &usize| match &array.layout {
             Layout::Struct(fields) => fields.get(*index),
+            Layout::List { child, .. } => Some(&**child),
             _ => None,
         };
         let column = batch.columns().get(self.column);

@@ -43,7 +43,9 @@ pub(super) struct Value {
 }
 
 pub(super) struct Writer<'a> {
-    schema: &'a Schema,
+    pub(super) schema: &'a Schema,
+    /// Whether the kernel needs room for strings.
+    pub(super) makes_text: bool,
     body: String,
     inputs: Vec<Place>,
     constants: Constants,
@@ -127,6 +129,7 @@ impl<'a> Writer<'a> {
     pub(super) fn kernel(exprs: Vec<Expr>, schema: &'a Schema) -> Result<Generated> {
         let mut writer = Self {
             schema,
+            makes_text: false,
             body: String::new(),
             inputs: Vec::new(),
             constants: Constants::default(),
@@ -155,6 +158,7 @@ impl<'a> Writer<'a> {
             outputs,
             inputs: writer.inputs,
             constants: writer.constants,
+            makes_text: writer.makes_text,
             can_fault: body.contains("fault"),
             text: format!(
                 "constexpr unsigned long long INVALID = {HOST_NAN}ull;\n\
@@ -188,7 +192,7 @@ impl<'a> Writer<'a> {
 
     /// Writes what looks `expr` up, and evaluates it for the rows that have no answer there.
     fn by_codes(&mut self, condition: Condition, expr: &Expr) -> Result<Value> {
-        let input = index_in(&mut self.inputs, Place::column(condition.column));
+        let input = self.input_at(Place::column(condition.column));
         let answers = self.constants.add(Constant::Answers(condition));
         let mut result = self.variable(&DataType::Boolean, ALWAYS)?;
         self.line(format!(
@@ -305,10 +309,23 @@ impl<'a> Writer<'a> {
         Ok(result)
     }
 
+    /// The number by which the kernel reads the array at `place`.
+    pub(super) fn input_at(&mut self, place: Place) -> usize {
+        index_in(&mut self.inputs, place)
+    }
+
+    /// Source for the address of `words`.
+    pub(super) fn table(&mut self, words: Vec<u32>) -> String {
+        format!(
+            "table_at(job, {})",
+            self.constants.add(Constant::Table(words))
+        )
+    }
+
     fn input(&mut self, place: Place, expr: &Expr) -> Result<Value> {
         let data_type = expr.data_type(self.schema)?;
         Kind::of(&data_type)?;
-        let input = index_in(&mut self.inputs, place);
+        let input = self.input_at(place);
         // A dictionary's values may be null, whatever its column declares.
         let is_nullable = expr.nullable(self.schema)? || *plain_type(&data_type) != data_type;
         let is_valid = is_nullable.then(|| format!("has_input(job, {input}, row)"));

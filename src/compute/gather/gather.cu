@@ -91,8 +91,13 @@ struct alignas(16) OwnRows {
 // The entries for the rows from `first`, or their numbers if there are none. Past the end, zeros.
 DEVICE OwnRows<u32> load_own(const Rows& rows, const u32* entries, u32 first) {
   OwnRows<u32> own = {{first, first + 1, first + 2, first + 3}};
-  if (entries && first < rows.count)
-    own = *reinterpret_cast<const OwnRows<u32>*>(global(entries) + first);
+  if (entries && first < rows.count) {
+    const u32* at = global(entries) + first;
+    // A list of rows may be a slice of another.
+    bool is_aligned = reinterpret_cast<u64>(at) % sizeof own == 0;
+    own = is_aligned ? *reinterpret_cast<const OwnRows<u32>*>(at)
+                     : OwnRows<u32>{{at[0], at[1], at[2], at[3]}};
+  }
 #pragma unroll
   for (u32 i = 0; i < PER_THREAD; i++) own.of[i] = first + i < rows.count ? own.of[i] : 0;
   return own;

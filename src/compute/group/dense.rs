@@ -9,7 +9,7 @@ use itertools::izip;
 use super::{Groups, Search};
 use crate::array::{DeviceArray, Layout};
 use crate::compute::bounds::integer_bounds;
-use crate::compute::column::{self, bitmap_bytes, row_count};
+use crate::compute::column::{bitmap_bytes, row_count};
 use crate::compute::prefix;
 use crate::compute::select::RowList;
 use crate::compute::values::{self, Kind, ROW_THREADS, Values};
@@ -61,14 +61,7 @@ shared! {
 
 pub(super) static MODULE: Module = Module {
     source: source!("dense.cu"),
-    headers: &[
-        TABLES,
-        super::TABLES,
-        column::TABLES,
-        column::READERS,
-        values::TABLES,
-        values::READERS,
-    ],
+    headers: &values::headers_with!(TABLES, super::TABLES,),
 };
 static MARK_PLACES: Kernel = MODULE.kernel("mark_places");
 static COUNT_PLACES: Kernel = MODULE.kernel("count_places");

@@ -5,7 +5,7 @@ use datafusion::common::Result;
 
 use super::{Groups, Index, Search};
 use crate::array::DeviceArray;
-use crate::compute::column::{self, bitmap_bytes, row_count};
+use crate::compute::column::{bitmap_bytes, row_count};
 use crate::compute::select::{RowList, mask_array};
 use crate::compute::values::{self, Keys, per_row};
 use crate::device::{DeviceBuffer, Kernel, Module, Ptr, Stream, shared, source};
@@ -38,14 +38,7 @@ shared! {
 
 pub(super) static MODULE: Module = Module {
     source: source!("hashed.cu"),
-    headers: &[
-        TABLES,
-        super::TABLES,
-        column::TABLES,
-        column::READERS,
-        values::TABLES,
-        values::READERS,
-    ],
+    headers: &values::headers_with!(TABLES, super::TABLES,),
 };
 static INSERT_ROWS: Kernel = MODULE.kernel("insert_rows");
 static FIND_FIRST_ROWS: Kernel = MODULE.kernel("find_first_rows");

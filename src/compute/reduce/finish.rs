@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::{FLOAT_SUM, FLOAT_SUMS};
 use crate::array::DeviceArray;
-use crate::compute::column::{self, row_count};
+use crate::compute::column::row_count;
 use crate::compute::values::{self, Keys, flat_array, per_row, slot_bytes};
 use crate::compute::{FLOATS, HOST_NAN};
 use crate::device::{Kernel, Module, Ptr, Report, Stream, shared, source};
@@ -31,16 +31,7 @@ shared! {
 
 pub(crate) static MODULE: Module = Module {
     source: source!("finish.cu"),
-    headers: &[
-        TABLES,
-        super::TABLES,
-        FLOAT_SUMS,
-        FLOATS,
-        column::TABLES,
-        column::READERS,
-        values::TABLES,
-        values::READERS,
-    ],
+    headers: &values::headers_with!(TABLES, super::TABLES, FLOAT_SUMS, FLOATS,),
 };
 static ROUND_SUMS: Kernel = MODULE.kernel("round_sums");
 static FIND_VARIANCES: Kernel = MODULE.kernel("find_variances");

@@ -9,7 +9,7 @@ use itertools::{Itertools, izip};
 
 pub(crate) use self::finish::{Finisher, MODULE as FINISH_MODULE};
 use super::FLOATS;
-use super::column::{self, bitmap_bytes, row_count};
+use super::column::{bitmap_bytes, row_count};
 use super::group::Groups;
 use super::select::RowList;
 use super::values::{self, Kind, ROW_THREADS, Values, flat_array, slot_bytes};
@@ -36,6 +36,17 @@ shared! {
         MergeFloatSums,
         Min,
         Max,
+    }
+
+    const SEATS: u32 = 512;
+
+    /// What is summed in shared memory first.
+    enum Near: u32 {
+        Nothing,
+        /// Each thread has all of a task's cells.
+        OwnCells,
+        /// The block has those of up to `SEATS` groups.
+        Seats,
     }
 
     struct Window {
@@ -71,8 +82,7 @@ shared! {
         copies: u32,
         /// A multiple of 4.
         rows_per_thread: u32,
-        /// Whether each thread has all of a task's cells in shared memory.
-        has_own_cells: bool,
+        near: Near,
     }
 }
 
@@ -80,15 +90,7 @@ const FLOAT_SUMS: Header = source!("float_sum.cuh");
 
 pub(crate) static MODULE: Module = Module {
     source: source!("reduce.cu"),
-    headers: &[
-        TABLES,
-        FLOAT_SUMS,
-        FLOATS,
-        column::TABLES,
-        column::READERS,
-        values::TABLES,
-        values::READERS,
-    ],
+    headers: &values::headers_with!(TABLES, FLOAT_SUMS, FLOATS,),
 };
 static FIND_WINDOWS: Kernel = MODULE.kernel("find_windows");
 static ACCUMULATE: Kernel = MODULE.kernel("accumulate");
@@ -146,9 +148,10 @@ impl Reducer {
         !matches!(self, Self::Count | Self::Min | Self::Max)
     }
 
-    /// A count, and then the digits that any of `values` can reach.
-    fn cell_count(self, values: &Values) -> usize {
+    /// A count, and then the digits that any of `values` can reach in a result of `width` bytes.
+    fn cell_count(self, values: &Values, width: usize) -> usize {
         1 + match self {
+            Self::Sum if width <= size_of::<u64>() => 1,
             Self::Sum => DIGITS.min(values.width / 4 + 1) as usize,
             _ if self.is_sum() => DIGITS as usize,
             _ => 0,
@@ -189,9 +192,11 @@ pub(crate) fn reduce(
         };
         let values = column.map_or(Ok(Values::NONE), |column| Values::of(stream, column))?;
         let has_nulls = reducer.is_sum() && column.is_some_and(|column| column.validity.is_some());
+        let cell_count = reducer.cell_count(&values, slot_bytes(&data_type, 1)?);
         places.push((
             values,
-            scratch.reserve(reducer.cell_count(&values) * groups * copies * size_of::<u64>()),
+            cell_count as u32,
+            scratch.reserve(cell_count * groups * copies * size_of::<u64>()),
             (reducer.sums_floats()).then(|| scratch.reserve(groups * size_of::<Window>())),
             kept.reserve(slot_bytes(&data_type, groups)?),
             has_nulls.then(|| kept.reserve(bitmap_bytes(groups))),
@@ -201,7 +206,7 @@ pub(crate) fn reduce(
     let scratch = stream.ptr::<u8>(&stream.alloc_zeroed(scratch.size())?);
     let kept = stream.alloc(kept.size())?;
     let (mut tasks, mut outputs) = (Vec::new(), Vec::new());
-    for (&(reducer, _), (values, cells, windows, results, validity, data_type)) in
+    for (&(reducer, _), (values, cell_count, cells, windows, results, validity, data_type)) in
         izip!(columns, places)
     {
         let (results, validity) = (kept.slice(results), validity.map(|at| kept.slice(at)));
@@ -211,27 +216,33 @@ pub(crate) fn reduce(
             windows: windows.map_or(Ptr::NULL, |at| scratch.offset(at.start).cast()),
             results: stream.ptr(&results),
             validity: validity.as_ref().map_or(Ptr::NULL, |bits| stream.ptr(bits)),
-            cell_count: reducer.cell_count(&values) as u32,
+            cell_count,
             width: slot_bytes(&data_type, 1)? as u32,
             reducer,
         });
         outputs.push((data_type, results, validity));
     }
 
-    let cells = tasks.iter().map(|task| task.cell_count as usize * groups);
-    let own_cells = cells
-        .max()
-        .filter(|cells| groups > 1 && *cells <= MOST_OWN_CELLS);
+    let cells = tasks.iter().map(|task| task.cell_count as usize).max();
+    let (near, shared_cells) = match cells.unwrap_or(0) {
+        cells if groups > 1 && cells * groups <= MOST_OWN_CELLS => {
+            (Near::OwnCells, cells * groups * ROW_THREADS as usize)
+        }
+        cells if groups > SEATS as usize && groups < rows => {
+            (Near::Seats, (1 + cells) * SEATS as usize)
+        }
+        _ => (Near::Nothing, 0),
+    };
     // Where a thread's sums stay with it, more rows spare atomics, as long as the card is filled.
     let resident = 2048 * stream.device().attributes().multiprocessors;
-    let most_rows = if groups == 1 || own_cells.is_some() {
+    let most_rows = if groups == 1 || near == Near::OwnCells {
         64
     } else {
         8
     };
     let job = Reduce {
         rows_per_thread: (rows / resident).clamp(8, most_rows).next_multiple_of(4) as u32,
-        has_own_cells: own_cells.is_some(),
+        near,
         tasks: stream.table(&tasks)?,
         ids: ids.map_or(Ptr::NULL, |ids| ids.ptr(stream)),
         count: tasks.len() as u32,
@@ -239,9 +250,9 @@ pub(crate) fn reduce(
         groups: groups as u32,
         copies: copies as u32,
     };
-    let launch_with = |kernel, items: usize, per_block: u32, own_cells: usize| {
+    let launch_with = |kernel, items: usize, per_block: u32, shared_cells: usize| {
         let blocks = items.div_ceil(per_block as usize) * tasks.len();
-        let shared_bytes = own_cells * ROW_THREADS as usize * size_of::<u64>();
+        let shared_bytes = shared_cells * size_of::<u64>();
         let grid = Grid::new(blocks, ROW_THREADS).with_shared_memory(shared_bytes);
         // SAFETY: each task's column has the rows and its reducer's type, and its cells and results
         // have room for the groups that the ids are among.
@@ -252,7 +263,7 @@ pub(crate) fn reduce(
     if columns.iter().any(|(reducer, _)| reducer.sums_floats()) {
         launch(FIND_WINDOWS, rows, tile_rows)?;
     }
-    launch_with(ACCUMULATE, rows, tile_rows, own_cells.unwrap_or(0))?;
+    launch_with(ACCUMULATE, rows, tile_rows, shared_cells)?;
     if copies > 1 {
         launch(FOLD_COPIES, groups, ROW_THREADS / 32)?;
     }

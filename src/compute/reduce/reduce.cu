@@ -1,8 +1,10 @@
 // Reduces columns by group. A block takes a tile of one column. A thread takes several of its rows,
 // and keeps what it has in registers for as long as their group is the same; it then adds to the
 // group's cells with atomics that return nothing. Few groups have many copies of their cells, so
-// that threads seldom meet, and a warp folds each group's copies afterwards. Bound by those
-// atomics, unless the groups are so few that each thread first sums in cells of its own.
+// that threads seldom meet, and a warp folds each group's copies afterwards. Of many groups, those
+// that a block meets first are summed in its shared memory, which catches any that is frequent.
+// Bound by the atomics, unless the groups are so few that each thread first sums in cells of its
+// own.
 #include "float_sum.cuh"
 #include "values.cuh"
 
@@ -159,6 +161,7 @@ DEVICE void sum_rows(const Reduce& job, const Task& task, Add add) {
         job, task, [&](u32 row) { return slot_at<u64>(task, row); }, add_bits, add);
   } else {
     auto add_number = [&](Digits digits, u32, i128 number) {
+      if (task.width <= 8) return void(digits[0] += number);
       add_integer(digits, task.reducer == Reducer::SumOfHighs ? number >> 64 : number);
     };
     add_rows(
@@ -166,22 +169,43 @@ DEVICE void sum_rows(const Reduce& job, const Task& task, Add add) {
   }
 }
 
+DEVICE bool takes_seat(u64* seat, u64 comer) {
+  u64 holder = *static_cast<volatile u64*>(seat);
+  if (!holder) holder = atomicCAS(seat, 0, comer);
+  return !holder || holder == comer;
+}
+
 KERNEL(ROW_THREADS) accumulate(Reduce job) {
   Task task = own_task(job);
   u32 copy = (own_tile(job) * ROW_THREADS + threadIdx.x) & (job.copies - 1);
   if (picks_row(task)) return pick_rows(job, task, copy);
   u64* own = dynamic_shared<u64>() + threadIdx.x;
-  u32 own_cells = job.has_own_cells ? task.cell_count * job.groups : 0;
+  u32 own_cells = job.near == Near::OwnCells ? task.cell_count * job.groups : 0;
   for (u32 at = 0; at < own_cells; at++) own[at * ROW_THREADS] = 0;
+  // Each seat's group, counted from 1, and then its cells.
+  u64* seats = dynamic_shared<u64>();
+  bool has_seats = job.near == Near::Seats;
+  if (has_seats) {
+    for (u32 at = threadIdx.x; at < (1 + task.cell_count) * SEATS; at += ROW_THREADS) seats[at] = 0;
+    __syncthreads();
+  }
   sum_rows(job, task, [&](u32 index, u32 group, u64 value) {
     if (own_cells) {
       own[(index * job.groups + group) * ROW_THREADS] += value;
+    } else if (has_seats && takes_seat(seats + group % SEATS, group + 1)) {
+      atomicAdd(seats + (1 + index) * SEATS + group % SEATS, value);
     } else {
       atomicAdd(cell(job, task, index, group, copy), value);
     }
   });
   for (u32 at = 0; at < own_cells; at++) {
     if (u64 sum = own[at * ROW_THREADS]) atomicAdd(cell(job, task, 0, at, copy), sum);
+  }
+  if (!has_seats) return;
+  __syncthreads();
+  for (u32 at = threadIdx.x; at < task.cell_count * SEATS; at += ROW_THREADS) {
+    if (u64 sum = seats[SEATS + at])
+      atomicAdd(cell(job, task, at / SEATS, seats[at % SEATS] - 1, copy), sum);
   }
 }
 

@@ -38,6 +38,13 @@ struct Max {
   }
 };
 
+struct Min {
+  template <class T>
+  DEVICE T operator()(T left, T right) const {
+    return left < right ? left : right;
+  }
+};
+
 // The inclusive scan over the lanes.
 template <class T, class Combine = Sum>
 DEVICE T warp_scan(T value, Combine combine = {}) {

@@ -88,6 +88,9 @@ impl<'a> Reductions<'a> {
         let Ok([mut expr]) = <[Expr; 1]>::try_from(function.expressions()) else {
             return not_impl_err!("the aggregate {name} of several values is not supported");
         };
+        let exact = (of.is::<Avg>()).then(|| self.as_exact(&expr)).flatten();
+        let is_exact = exact.is_some();
+        expr = exact.unwrap_or(expr);
         let data_type = expr.data_type(self.input)?;
         if let Some(filter) = filter {
             expr = case(None, vec![(Arc::clone(filter), expr)], None)?;
@@ -113,10 +116,13 @@ impl<'a> Reductions<'a> {
             _ if of.is::<Sum>() && Reducer::Sum.accepts(&data_type) => {
                 self.reduced(Reducer::Sum, argument)
             }
-            (DataType::Float64, _) if of.is::<Avg>() => {
-                let count = self.reduced(Reducer::Count, argument)?;
-                let count = Arc::new(CastExpr::new(count, DataType::Float64, None));
-                let sum = self.float_sum(argument)?;
+            (of_type, _) if of.is::<Avg>() && (is_exact || *of_type == DataType::Float64) => {
+                let as_double = |it| Arc::new(CastExpr::new(it, DataType::Float64, None)) as Expr;
+                let count = as_double(self.reduced(Reducer::Count, argument)?);
+                let sum = match is_exact {
+                    true => as_double(self.reduced(Reducer::Sum, argument)?),
+                    false => self.float_sum(argument)?,
+                };
                 Ok(Arc::new(BinaryExpr::new(sum, Operator::Divide, count)))
             }
             (DataType::Decimal128(digits, 0..), &DataType::Decimal128(precision, scale))
@@ -140,6 +146,18 @@ impl<'a> Reductions<'a> {
             }
             _ => not_impl_err!("the aggregate {name}({data_type}) is not supported"),
         }
+    }
+
+    /// For small integers cast to doubles, the same in a type whose sum is as exact, and smaller.
+    fn as_exact(&self, expr: &Expr) -> Option<Expr> {
+        use DataType::*;
+        let cast = expr.downcast_ref::<CastExpr>()?;
+        let wide = match (cast.expr().data_type(self.input).ok()?, cast.cast_type()) {
+            (Int8 | Int16 | UInt8 | UInt16, Float64) => Int64,
+            (Int32 | UInt32, Float64) => Decimal128(38, 0),
+            _ => return None,
+        };
+        Some(Arc::new(CastExpr::new(Arc::clone(cast.expr()), wide, None)))
     }
 
     fn float_sum(&mut self, argument: &Argument) -> Result<Expr> {

@@ -5,11 +5,14 @@
 //!     ┌─────────────────────────────────────────────────────┘
 //!     └► all together ──► groups ──► reductions ──► the functions' results
 //! ```
+//!
+//! Grouping sets are reduced from the groups of all their keys, and then put together in the same way.
 
 mod distinct;
 mod functions;
 mod sets;
 
+use std::future::ready;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
@@ -28,7 +31,7 @@ use self::functions::{Outcome, Reductions, Source};
 use self::sets::GroupingSet;
 use super::DeviceBatchStream;
 use super::operator::{Flow, Operator, Run, non_empty};
-use super::spill::State;
+use super::spill::{Held, State};
 use crate::array::{DeviceArray, DeviceBatch, Layout};
 use crate::compute::concat::{self, concat, detach};
 use crate::compute::expr::{Program, as_key};
@@ -101,11 +104,12 @@ impl Aggregate {
         let reducers = reducers.map(|(reducer, place)| (reducer, place.map(|at| &inputs[at])));
         let (keys, distinct) = inputs[..self.partial_keys].split_at(self.keys.len());
         let (reducers, rows) = (reducers.collect_vec(), batch.num_rows());
-        let groups = by_distinct_values(stream, keys, distinct, &reducers, rows)?;
-        if self.sets.is_empty() {
-            return Ok(groups);
-        }
-        let of_set = |set: &GroupingSet| match set.rekey(stream, &groups)? {
+        by_distinct_values(stream, keys, distinct, &reducers, rows)
+    }
+
+    /// The `groups` of all the keys, reduced for each grouping set.
+    fn reduce_sets(&self, stream: &Stream, groups: &DeviceBatch) -> Result<DeviceBatch> {
+        let of_set = |set: &GroupingSet| match set.rekey(stream, groups)? {
             rekeyed if set.has_every_key() => Ok(rekeyed),
             rekeyed => self.reduce_again(stream, &rekeyed),
         };
@@ -181,17 +185,28 @@ impl Aggregate {
         DeviceBatch::upload_on(stream, &concat_batches(&run.schema, &rows)?)
     }
 
-    async fn aggregate(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
-        let (first, again, keys) = (Arc::clone(&self), Arc::clone(&self), self.keys.len());
-        let parts = run.map(run.all_partitions(0)?, move |run, stream, batch| {
-            first.reduce_rows(run, stream, &batch)
-        });
+    async fn hold(self: &Arc<Self>, run: &Run, parts: DeviceBatchStream) -> Result<Held> {
+        let (this, keys) = (Arc::clone(self), self.keys.len());
         let mut state =
-            State::new(&run).shrunk_by(move |_, stream, parts| again.reduce_again(stream, &parts));
+            State::new(run).shrunk_by(move |_, stream, parts| this.reduce_again(stream, &parts));
         if keys > 0 {
             state = state.with_keys(move |_, _, parts| Ok(parts.columns()[..keys].to_vec()));
         }
-        let held = state.hold(parts).await?;
+        state.hold(parts).await
+    }
+
+    async fn aggregate(self: Arc<Self>, run: Run) -> Result<DeviceBatchStream> {
+        let this = Arc::clone(&self);
+        let parts = run.map(run.all_partitions(0)?, move |run, stream, batch| {
+            this.reduce_rows(run, stream, &batch)
+        });
+        let mut held = self.hold(&run, parts).await?;
+        if !self.sets.is_empty() {
+            let as_they_are = |groups, _| ready(Ok(stream::iter(groups).map(Ok).boxed()));
+            let (groups, this) = (held.in_turns(None, as_they_are).await?, Arc::clone(&self));
+            let sets = run.map(groups, move |_, stream, all| this.reduce_sets(stream, &all));
+            held = self.hold(&run, sets).await?;
+        }
         if held.is_empty() {
             let totals = run.job(move |run, stream| self.of_nothing(run, stream));
             return Ok(non_empty(stream::once(totals).boxed()));

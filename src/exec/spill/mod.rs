@@ -23,6 +23,8 @@ use crate::device::{Grant, Stream};
 
 /// What a row takes in a hash table or a sort, beside its columns.
 const ROW_OVERHEAD: usize = 32;
+/// Shrinking early saves only memory, since the rows that stay are gone through again.
+const UNSHRUNK_BATCHES: usize = 32;
 /// Kernels number rows in 31 bits.
 const MOST_ROWS: usize = 1 << 30;
 
@@ -96,7 +98,7 @@ impl State {
         most_unsplit: Option<usize>,
     ) -> Result<Held> {
         let (mut batches, mut size) = (Vec::new(), Size::default());
-        let (mut most_rows, mut has_room) = (4 * self.run.batch_rows(), true);
+        let (mut most_rows, mut has_room) = (UNSHRUNK_BATCHES * self.run.batch_rows(), true);
         while has_room && let Some(batch) = input.try_next().await? {
             size = size.plus(Size::of(&batch));
             batches.push(batch);

@@ -22,7 +22,7 @@ use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::decode::check_pages;
+use super::decode::PageClaims;
 use super::pages::CheckedPages;
 use super::selection::{ParquetSelection, RowGroupSelection};
 use crate::format::HostBatches;
@@ -105,23 +105,27 @@ impl FetchedGroup<'_> {
     }
 
     fn page_reader(&self, leaf: usize) -> Result<Box<dyn PageReader>> {
-        let (index, mut parts, mut most_bytes) = (self.group.index, Vec::new(), 0);
+        let (index, mut parts, mut claims) = (self.group.index, Vec::new(), PageClaims::default());
         let chunk = self.metadata().row_group(index).column(leaf);
         for extent in self.selection.extents(self.group, leaf)? {
             let bytes = self.source.bytes(&extent.bytes)?;
-            let checked = check_pages(chunk, &bytes).map_err(|error| {
+            claims.add(chunk, &bytes).map_err(|error| {
                 let column = chunk.column_path();
                 error.context(format!(
                     "A page of column {column} in row group {index} is damaged"
                 ))
             })?;
-            self.pages.add(checked.data_pages);
-            most_bytes = most_bytes.max(checked.most_bytes);
             parts.push((extent.bytes, bytes));
         }
+        self.pages.add(claims.data_pages);
         let locations = self.selection.page_locations(index, leaf).map(Vec::from);
-        let pages =
-            CheckedPages::try_new(Parts(parts), chunk, self.num_rows(), locations, most_bytes);
+        let pages = CheckedPages::try_new(
+            Parts(parts),
+            chunk,
+            self.num_rows(),
+            locations,
+            claims.sizes,
+        );
         Ok(Box::new(pages?))
     }
 }

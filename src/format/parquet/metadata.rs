@@ -70,17 +70,19 @@ impl TableTypes {
         footer: Arc<ParquetMetaData>,
         declared: Option<SchemaRef>,
     ) -> Result<Metadata> {
-        check_sizes(&footer)?;
+        check_row_counts(&footer)?;
         if declared.is_some() {
             return self.choose(footer, declared);
         }
-        let latest = self.latest.lock().clone();
-        if let Some(latest) = latest.filter(|it| are_stored_alike(&it.footer, &footer)) {
-            return Ok(Metadata { footer, ..latest });
+        // Held meanwhile, since the partitions all start at once with much the same footer.
+        let mut latest = self.latest.lock();
+        match &*latest {
+            Some(known) if are_stored_alike(&known.footer, &footer) => Ok(Metadata {
+                footer,
+                schema: Arc::clone(&known.schema),
+            }),
+            _ => Ok(latest.insert(self.choose(footer, None)?).clone()),
         }
-        let chosen = self.choose(footer, None)?;
-        *self.latest.lock() = Some(chosen.clone());
-        Ok(chosen)
     }
 
     fn choose(
@@ -107,7 +109,9 @@ impl TableTypes {
 /// The pairs hold the Arrow schema, if the writer embedded one.
 fn are_stored_alike(first: &ParquetMetaData, second: &ParquetMetaData) -> bool {
     let (first, second) = (first.file_metadata(), second.file_metadata());
-    first.key_value_metadata() == second.key_value_metadata() && first.schema() == second.schema()
+    std::ptr::eq(first, second)
+        || first.key_value_metadata() == second.key_value_metadata()
+            && first.schema() == second.schema()
 }
 
 /// Fails unless the file can be decoded as `schema`.
@@ -119,22 +123,12 @@ fn with_schema(footer: Arc<ParquetMetaData>, schema: Option<SchemaRef>) -> Resul
     Ok(ArrowReaderMetadata::try_new(footer, options)?.into())
 }
 
-/// Everything after this treats the footer's counts and offsets as unsigned.
-fn check_sizes(footer: &ParquetMetaData) -> Result<()> {
-    for (index, group) in footer.row_groups().iter().enumerate() {
-        let chunks = group.columns().iter().flat_map(|chunk| {
-            let dictionary = chunk.dictionary_page_offset().unwrap_or(0);
-            [
-                dictionary,
-                chunk.data_page_offset(),
-                chunk.compressed_size(),
-            ]
-        });
-        if chunks.chain([group.num_rows()]).any(|size| size < 0) {
-            return exec_err!("the file is damaged: row group {index} has a negative size");
-        }
+/// Everything after this takes them as unsigned.
+fn check_row_counts(footer: &ParquetMetaData) -> Result<()> {
+    match footer.row_groups().iter().position(|it| it.num_rows() < 0) {
+        Some(index) => exec_err!("the file is damaged: row group {index} has a negative size"),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 fn time_unit(name: &str) -> Result<TimeUnit> {

@@ -3,6 +3,7 @@
 //! By itself, that crate inflates a gzip or Brotli page to its end before it compares the size, and
 //! allocates as many lengths as a delta-encoded page says that it has.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::sync::Arc;
 
@@ -22,25 +23,28 @@ use crate::format::limits::check_limit;
 
 const BROTLI_BUFFER_BYTES: usize = 64 << 10;
 
+pub(super) fn is_inflated_by_us(codec: Compression) -> bool {
+    matches!(codec, Compression::GZIP(_) | Compression::BROTLI(_))
+}
+
 pub(super) struct CheckedPages<R: ChunkReader> {
     pages: SerializedPageReader<R>,
     column: ColumnDescPtr,
     /// The codec, if `pages` leaves it to us.
     codec: Option<Compression>,
-    most_bytes: usize,
+    sizes: BTreeSet<(usize, usize)>,
 }
 
 impl<R: ChunkReader> CheckedPages<R> {
-    /// The pages of `chunk`, of which none claims over `most_bytes` once decompressed.
+    /// The pages of `chunk`, whose headers claim these `sizes`, as stored and once decompressed.
     pub(super) fn try_new(
         file: R,
         chunk: &ColumnChunkMetaData,
         rows: usize,
         locations: Option<Vec<PageLocation>>,
-        most_bytes: usize,
+        sizes: BTreeSet<(usize, usize)>,
     ) -> ParquetResult<Self> {
-        let is_ours = |codec: &_| matches!(codec, Compression::GZIP(_) | Compression::BROTLI(_));
-        let codec = Some(chunk.compression()).filter(is_ours);
+        let codec = Some(chunk.compression()).filter(|it| is_inflated_by_us(*it));
         let as_stored = codec.map(|_| {
             let builder = chunk.clone().into_builder();
             builder.set_compression(Compression::UNCOMPRESSED).build()
@@ -51,7 +55,7 @@ impl<R: ChunkReader> CheckedPages<R> {
             pages: SerializedPageReader::new(Arc::new(file), read, rows, locations)?,
             column: chunk.column_descr_ptr(),
             codec,
-            most_bytes,
+            sizes,
         })
     }
 
@@ -77,11 +81,14 @@ impl<R: ChunkReader> CheckedPages<R> {
             Some(Compression::GZIP(_)) => Box::new(flate2::bufread::MultiGzDecoder::new(stored)),
             _ => Box::new(brotli::Decompressor::new(stored, BROTLI_BUFFER_BYTES)),
         };
-        let mut plain = Vec::with_capacity(self.most_bytes.min(4 * body.len()));
+        let claims = self.sizes.range((body.len(), 0)..(body.len() + 1, 0));
+        let most = claims.last().map_or(0, |(_, plain)| *plain);
+        let mut plain = Vec::with_capacity(most.min(4 * body.len()));
         plain.extend_from_slice(levels);
-        (inflater.take(self.most_bytes as u64 + 1)).read_to_end(&mut plain)?;
-        if plain.len() > self.most_bytes {
-            return exec_err!("it decompresses to more than its header says");
+        inflater.take(most as u64 + 1).read_to_end(&mut plain)?;
+        if !self.sizes.contains(&(body.len(), plain.len())) {
+            let side = if plain.len() > most { "more" } else { "less" };
+            return exec_err!("it decompresses to {side} than its header says");
         }
         *body = Bytes::from(plain);
         Ok(())

@@ -18,7 +18,7 @@ use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 use parquet::file::page_index::column_index::ColumnIndexMetaData;
 
 use super::reader::FileReader;
-use super::selection::{ParquetSelection, RowGroupSelection};
+use super::selection::{ParquetSelection, RowGroupSelection, chunk_start};
 use super::zones::ColumnStatistics;
 use crate::format::zones::{ZonePruner, Zones, value_type};
 
@@ -72,7 +72,7 @@ pub fn requested_rows(
 }
 
 fn begins_in_range(group: &RowGroupMetaData, file: &PartitionedFile) -> bool {
-    let start = group.columns().first().map_or(0, |c| c.byte_range().0);
+    let start = group.columns().first().map_or(0, chunk_start).max(0) as u64;
     // A damaged offset must land in some range, so that reading it gives the error.
     let start = start.min(file.object_meta.size.saturating_sub(1));
     (file.range.as_ref()).is_none_or(|range| range.contains(start as i64))

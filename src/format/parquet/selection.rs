@@ -6,6 +6,7 @@ use std::sync::Arc;
 use datafusion::common::{Result, exec_err};
 use object_store::{ObjectMeta, ObjectStore};
 use parquet::arrow::ProjectionMask;
+use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::page_index::offset_index::PageLocation;
 
 use super::Parquet;
@@ -70,7 +71,7 @@ impl ParquetSelection {
     pub(super) fn extents(&self, group: &RowGroupSelection, leaf: usize) -> Result<Vec<Extent>> {
         let stored = self.metadata.footer().row_group(group.index);
         let chunk = stored.column(leaf);
-        let start = (chunk.dictionary_page_offset()).unwrap_or(chunk.data_page_offset());
+        let start = chunk_start(chunk);
         let pages = self.page_locations(group.index, leaf);
         let Some(pages) = pages.filter(|_| group.rows.is_some()) else {
             return Ok(vec![Extent::try_new(start, chunk.compressed_size(), 0)?]);
@@ -103,6 +104,11 @@ impl Extent {
             _ => exec_err!("the file is damaged: it has a negative offset or size"),
         }
     }
+}
+
+/// Where `chunk` claims to start, which in a damaged file may be negative.
+pub(super) fn chunk_start(chunk: &ColumnChunkMetaData) -> i64 {
+    (chunk.dictionary_page_offset()).unwrap_or(chunk.data_page_offset())
 }
 
 /// Whether any of the ascending `ranges` meets `rows`.

@@ -54,8 +54,23 @@ async fn every_function_by_every_kind_of_key() {
 async fn partial_results_are_merged_along_the_way() {
     let both = Both::new(11, 15_000).await;
     run(&both.ours, TINY_BATCHES).await;
-    both.on_device("select dt, count(*), sum(x), max(s) from t group by dt")
-        .await;
+    both.on_device(
+        "select dt, tiny, count(*), sum(x), max(s)
+         from t, (select distinct b as copy from u) group by dt, tiny, copy",
+    )
+    .await;
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn frequent_groups_among_many_are_summed_apart() {
+    let both = Both::new(12, 6000).await;
+    both.on_device(
+        "select case when id % 3 = 0 then id % 2 * 512 else id end, count(*), count(s), sum(big),
+                sum(wide), sum(x), avg(tiny), avg(k) filter (where b)
+         from t group by 1",
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -60,6 +60,7 @@ async fn session() -> SessionContext {
     let ctx = Side::Device.session();
     for (name, rows, bytes) in [
         ("tiny", 10, 1_000),
+        ("little", 100_000, 800_000),
         ("modest", 1_000_000, 10_000_000),
         ("large", 10_000_000, 1_000_000_000),
         ("huge", 10_000_000_000, 100_000_000_000),
@@ -83,6 +84,25 @@ async fn a_small_table_goes_where_its_query_does() {
     let joined = plan(&ctx, "select sum(large.b) from tiny join large using (a)").await;
     assert_mentions(&joined, &["GpuAggregateExec", "GpuHashJoinExec"]);
     assert_eq!(joined.matches("decode=device").count(), 2);
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn a_filter_is_reason_enough_for_the_device() {
+    let plan = plan(&session().await, "select b from large where a = 7").await;
+    assert_mentions(&plan, &["GpuFilterExec"]);
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn a_scan_on_the_host_names_what_keeps_it_there() {
+    let ctx = session().await;
+    run(&ctx, "set datafusion.execution.target_partitions = 1").await;
+    let plan = plan(&ctx, "select median(a) from little").await;
+    assert_mentions(
+        &plan,
+        &["decode=host (decoding alone", "the aggregate median("],
+    );
 }
 
 #[tokio::test]

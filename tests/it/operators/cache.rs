@@ -119,7 +119,7 @@ async fn any_sequence_of_reads_and_writes_equals_a_fresh_session() {
                 "select * from t where ?",
                 "select id, d from t where ? order by id desc limit 7",
                 "select s, count(*), sum(d), min(n) from t where ? group by s",
-                "select n, upper(s) from t where ?",
+                "select n, reverse(s) from t where ?",
                 "select count(*), sum(u.d) from (select n from t where ?) v join t u using (n)",
             ];
             let sql = (queries.choose(rng).unwrap()).replace('?', filters.choose(rng).unwrap());

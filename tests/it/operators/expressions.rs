@@ -13,7 +13,7 @@ use super::{Both, Tables, total};
 use crate::sql::support::{answer, assert_mentions, run, stock};
 
 /// Between them, these use all that a generated kernel can call.
-const FAMILIES: [&str; 10] = [
+const FAMILIES: [&str; 12] = [
     "n + k; big + big; big * n; tiny * tiny; tiny - tiny; uns - uns * uns; n / nullif(k, 0); \
      n % nullif(k, 0); uns / 7; uns % 10; -n; abs(n); abs(uns); big & n; big | n; big ^ n; dt - date '2000-01-01'",
     "edge + x; edge * single; edge / edge > 0; edge - edge < 0; single * single >= 0; single / single; \
@@ -57,6 +57,15 @@ const FAMILIES: [&str; 10] = [
      EAST + interval '1 month 2 hours'; WEST - interval '1 year 3 days'; cast(EAST as date); cast(WEST as timestamp); \
      arrow_cast(dt, 'Timestamp(s, \"-03:00\")'); arrow_cast(EAST, 'Timestamp(ms, \"Europe/Oslo\")'); EAST < UTC; \
      date_bin(interval '1 day', EAST)",
+    "lower(phrase || 'ÀİẞЖ'); upper(concat(s, null, 'ßŉﬃ', phrase)); lower(label); s || phrase; replace(phrase, s, 'é'); \
+     upper(replace(lower(phrase), 'e', s || s)); case when lower(s) = 'a' then s || phrase || s end; length(upper(phrase)); \
+     left(phrase, k * 4); right(phrase, k * 4); left(s, big); right(s, big); trim(concat('  ', s, ' ')); ltrim(phrase, s); \
+     rtrim(phrase, 'éすで\n'); btrim(phrase, s); split_part(phrase, ' ', nullif(k, 0)); split_part(phrase, s, nullif(k, 0)); \
+     split_part(s || 'aaaaa', 'aa', -2); split_part(phrase, '', -1)",
+    r"phrase ~ 'qu.+(fox|dog)$'; phrase !~ '^\w+ \w{4}'; phrase ~* 'CAF[É]+a'; s !~* '^.?$'; regexp_like(phrase, '[^ -~]{2}');
+     phrase similar to '(a|é)+.*'; regexp_replace(phrase, '^[a-z]+ (?:quick )?([^ ]*).*$', '\1');
+     regexp_replace(phrase, '(?<first>\pL+) (b)?', '$2<$first>\\1$9$$', 'g'); regexp_replace(phrase, 'E*', '-', 'gi');
+     regexp_replace(s, '(a|ab)(b?)$', '[\2\0]')",
 ];
 
 fn select(family: &str, table: &str) -> String {
@@ -121,6 +130,8 @@ async fn errors_are_datafusions_own() {
             "big < -9223372036854775807",
         ),
         ("substr(s, 1, k)", "k = -2"),
+        ("split_part(s, ' ', k)", "k = 0"),
+        ("regexp_replace(s, '(', '')", "k = 0"),
     ] {
         both.same_error(&format!("select {expr} from t where {row}"))
             .await;

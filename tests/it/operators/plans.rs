@@ -18,8 +18,8 @@ async fn explain_says_why_a_node_is_on_the_host() {
     let both = Both::new(40, 200).await;
     for (sql, reason) in [
         (
-            "select id from t where upper(s) = 'A'",
-            "FilterExec: the function upper(Utf8View)",
+            "select id from t where reverse(s) = 'A'",
+            "FilterExec: the function reverse(Utf8View)",
         ),
         (
             "select id from t where exp(x) > 2",
@@ -61,7 +61,7 @@ async fn a_host_parent_gets_the_partitions_and_order_that_it_needs() {
     let counts = "(select n, count(*) as c from t group by n)";
     // Only an `order by` in lower case makes the rows' order count.
     for sql in [
-        format!("select * from {counts} l join u r on l.n = r.n and upper(r.s) > cast(l.c as text)"),
+        format!("select * from {counts} l join u r on l.n = r.n and reverse(r.s) > cast(l.c as text)"),
         format!("select n, median(c) from {counts} group by n"),
         format!("select n, sum(c) over (partition by n), rank() over (ORDER BY c, n) from {counts}"),
         format!("select n, sum(c) from (select * from {counts} union all select * from {counts}) group by n"),
@@ -137,7 +137,7 @@ async fn expressions_are_lifted_out_of_the_scan() {
     assert_mentions(&ran.explain(), &["GpuProjectionExec", "GpuFilterExec"]);
     both.on_device("select count(*) from (select n from t where k > 0 limit 7)")
         .await;
-    both.same_rows("select upper(s) from t where k > 0").await;
+    both.same_rows("select reverse(s) from t where k > 0").await;
 }
 
 #[tokio::test]

@@ -45,7 +45,7 @@ fn grammar(of: Type) -> (&'static str, &'static str, &'static str) {
         Text => (
             "s;phrase;label",
             "'a';'thirteen byte';''",
-            "substr($t, $i);substr($t, 2, 14);nullif($t, $t)",
+            "substr($t, $i);substr($t, 2, 14);nullif($t, $t);upper($t);concat($t, $t);$t || $t;right($t, $i);replace($t, $t, $t);split_part($t, 'e', -2);regexp_replace($t, '(.)e', 'e\\1', 'g')",
         ),
         Date => (
             "dt",
@@ -60,7 +60,7 @@ fn grammar(of: Type) -> (&'static str, &'static str, &'static str) {
         Boolean => (
             "b",
             "",
-            "$i < $i;$i = $i;$f >= $f;$m > $m;$t <= $t;$t <> $t;$d > $d;$b and $b;$b or $b;not $b;$i is null;$t like '%a%';$i in (0, 1, 2, 3, 5);$i is distinct from $i;$f in (0.5, 1.0, -8.0, 2.25);$z < $z",
+            "$i < $i;$i = $i;$f >= $f;$m > $m;$t <= $t;$t <> $t;$d > $d;$b and $b;$b or $b;not $b;$i is null;$t like '%a%';$t ~ 'e+n.';$i in (0, 1, 2, 3, 5);$i is distinct from $i;$f in (0.5, 1.0, -8.0, 2.25);$z < $z",
         ),
     }
 }

@@ -1,6 +1,7 @@
 //! The wide benchmark's tables and queries, at a tiny scale.
 
 #[path = "../../../benches/wide/queries.rs"]
+#[allow(dead_code, reason = "no shell is run")]
 mod queries;
 #[path = "../../../benches/wide/tables.rs"]
 mod tables;
@@ -14,19 +15,11 @@ use super::support::{Folder, Side, run, stock};
 use super::tpch::queries::run as outcome_of;
 
 /// What leaves the device before its end, and a word of the reason.
-const ON_HOST: [(&str, &str); 13] = [
-    ("visits/referrers-by-host", "regexp_replace"),
+const ON_HOST: [(&str, &str); 5] = [
     ("star/ranked-rollup", "Window"),
     ("star/running-total", "Window"),
     ("star/best-items", "Window"),
     ("star/window-over-sales", "Window"),
-    ("logs/text-search-in-any-case", "lower"),
-    ("logs/text-pattern", "~"),
-    ("logs/by-path-prefix", "split_part"),
-    ("logs/has-tag", "List"),
-    ("logs/by-tag", "Unnest"),
-    ("logs/span-counts", "List"),
-    ("logs/slowest-whole-rows", "Struct"),
     ("logs/percentiles", "median"),
 ];
 

@@ -17,7 +17,7 @@ on_both_sides!(
     footers_past_the_limits_are_refused,
     a_footer_is_refused_unread_by_its_size,
     pages_past_the_limits_are_refused,
-    a_page_that_inflates_past_its_claim_is_refused,
+    a_page_that_inflates_to_another_size_is_refused,
     the_most_compressible_pages_are_read,
     an_offset_index_that_claims_too_many_pages_is_refused,
     deep_structs_are_read,
@@ -192,7 +192,7 @@ async fn pages_past_the_limits_are_refused(side: Side) {
     }
 }
 
-async fn a_page_that_inflates_past_its_claim_is_refused(side: Side) {
+async fn a_page_that_inflates_to_another_size_is_refused(side: Side) {
     let rows = batch([("a", integers(std::iter::repeat_n(1, 1000)))]);
     for codec in [
         Compression::GZIP(Default::default()),
@@ -202,14 +202,13 @@ async fn a_page_that_inflates_past_its_claim_is_refused(side: Side) {
         let mut file = encode(&rows, plain.set_compression(codec));
         // The header starts with the page's type and its size, of 8,000 bytes and some levels.
         assert_eq!((&file[4..7], file[8]), (&[0x15, 0, 0x15][..], 125));
-        file[8] = 1;
-        let folder = Folder::new();
-        folder.put("bad.parquet", file);
-        let error = error(&side.table(&folder).await, "select sum(a) from t").await;
-        assert_mentions(
-            &error,
-            &["bad.parquet", "column \"a\"", "more than its header"],
-        );
+        for (claim, cause) in [(1, "more than its header"), (126, "less than its header")] {
+            file[8] = claim;
+            let folder = Folder::new();
+            folder.put("bad.parquet", &file);
+            let error = error(&side.table(&folder).await, "select sum(a) from t").await;
+            assert_mentions(&error, &["bad.parquet", "column \"a\"", cause]);
+        }
     }
 }
 

@@ -184,7 +184,7 @@ KERNEL(DELTA_THREADS) undo_deltas(Batch batch) {
         is_damaged |= scratch.prefixes[i] > (i ? length(i - 1) : 0);
         is_damaged |= !leaf.is_byte_array && length(i) != leaf.stored_width;
       }
-      least = ~warp_reduce(~least, Max{});
+      least = warp_reduce(least, Min{});
       if (!lane()) scratch.least_prefixes[tile] = least;
     }
     if (__syncthreads_or(is_damaged)) return fail(Fault::StringLength);

@@ -3,12 +3,15 @@
 
 use std::ops::Range;
 
+use std::collections::BTreeSet;
+
 use datafusion::common::{Result, exec_datafusion_err, exec_err, not_impl_err};
 use parquet::basic::{Compression, Type as Physical};
 use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::tables::{Encoding, LevelFormat};
 use crate::format::limits::check_limit;
+use crate::format::parquet::pages::is_inflated_by_us;
 use crate::format::parquet::thrift::{FALSE, I16, I64, Reader, STRUCT, Stop, TRUE};
 use crate::format::source::Source;
 
@@ -91,22 +94,25 @@ impl<'a> HeaderReader<'a> {
 #[derive(Default)]
 pub struct PageClaims {
     pub(crate) data_pages: usize,
-    /// The size of the largest, once decompressed.
-    pub(crate) most_bytes: usize,
+    /// Each one's size as stored, and once decompressed.
+    pub(crate) sizes: BTreeSet<(usize, usize)>,
 }
 
-/// Checks the headers of `bytes`, which are whole pages of `chunk`.
-pub fn check_pages(chunk: &ColumnChunkMetaData, mut bytes: &[u8]) -> Result<PageClaims> {
-    let mut claims = PageClaims::default();
-    while !bytes.is_empty() {
-        let header = PageHeader::parse(bytes)?.map_or_else(past_the_end, Ok)?;
-        header.check(chunk, bytes.len() as u64)?;
-        let is_data = !matches!(header.kind, PageKind::Dictionary | PageKind::Index);
-        claims.data_pages += usize::from(is_data);
-        claims.most_bytes = claims.most_bytes.max(header.plain_size as usize);
-        bytes = &bytes[header.header_size as usize + header.stored_size as usize..];
+impl PageClaims {
+    /// Checks and adds the headers of `bytes`, which are whole pages of `chunk`.
+    pub fn add(&mut self, chunk: &ColumnChunkMetaData, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let header = PageHeader::parse(bytes)?.map_or_else(past_the_end, Ok)?;
+            header.check(chunk, bytes.len() as u64)?;
+            let is_data = !matches!(header.kind, PageKind::Dictionary | PageKind::Index);
+            self.data_pages += usize::from(is_data);
+            if is_inflated_by_us(chunk.compression()) {
+                self.sizes.insert(header.sizes());
+            }
+            bytes = &bytes[header.header_size as usize + header.stored_size as usize..];
+        }
+        Ok(())
     }
-    Ok(claims)
 }
 
 fn past_the_end<T>() -> Result<T> {
@@ -126,6 +132,11 @@ fn most_expansion(codec: Compression) -> u64 {
 }
 
 impl PageHeader {
+    /// The body's as stored, and once decompressed.
+    pub(super) fn sizes(&self) -> (usize, usize) {
+        (self.stored_size as usize, self.plain_size as usize)
+    }
+
     /// Refuses sizes that no page of `chunk` in `room` bytes can have. Decoders allocate by them.
     fn check(&self, chunk: &ColumnChunkMetaData, room: u64) -> Result<()> {
         let stored = u64::from(self.stored_size);

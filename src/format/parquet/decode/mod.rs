@@ -19,7 +19,7 @@ mod size;
 mod tables;
 
 pub use fetch::{Fetched, Piece};
-pub use header::check_pages;
+pub use header::PageClaims;
 pub use locate::{LocatedSelection, OpenSelection};
 pub(crate) use passes::{DELTA, EXPAND, LEVELS, OPEN, TEXT};
 pub use size::size;

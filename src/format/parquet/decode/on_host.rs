@@ -25,8 +25,8 @@ pub(super) fn inflate(
         .set_total_compressed_size(stored.len() as i64)
         .build()?;
     let inflated = catch_damage(|| {
-        let most_bytes = page.header.plain_size as usize;
-        let reader = CheckedPages::try_new(Bytes::from(stored), &alone, 0, None, most_bytes);
+        let sizes = [page.header.sizes()].into();
+        let reader = CheckedPages::try_new(Bytes::from(stored), &alone, 0, None, sizes);
         let page = reader.and_then(|mut reader| reader.get_next_page());
         page.map_err(|error| exec_datafusion_err!("{error}"))
     })?;

@@ -102,8 +102,6 @@ struct StagedTile {
   }
 };
 
-DEVICE u32 least(u32 value) { return ~warp_reduce(~value, Max{}); }
-
 // Marks the chain that comes in at `entry`, or at a guess if that is not known.
 DEVICE TextTile mark_tile(const Batch& batch, u32 page_index, u32 index, bool is_known, u32 entry) {
   const Page& page = batch.pages[page_index];
@@ -114,7 +112,7 @@ DEVICE TextTile mark_tile(const Batch& batch, u32 page_index, u32 index, bool is
     entry = tile.text.begin;
   } else if (!is_known) {
     // Empty strings give no hint, but those before the first guess are zero words.
-    entry = least(guess);
+    entry = warp_reduce(guess, Min{});
     while (entry != NONE && entry >= tile.start + 4 && !tile.length_at(entry - 4)) entry -= 4;
   }
 
