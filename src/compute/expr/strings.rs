@@ -24,7 +24,7 @@ use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::LikeExpr;
 use itertools::Itertools;
 
-use super::functions::{is, literal_text};
+use super::functions::{is, literal, literal_text};
 use super::writer::{Value, Writer};
 
 /// A sigma's lower case depends on where in a word it is.
@@ -94,6 +94,8 @@ impl Writer<'_> {
             "n" if is::<RightFunc>(call) => format!("right_of({all})"),
             "n" if is::<SubstrFunc>(call) => format!("suffix({all}, fault)"),
             "nn" if is::<SubstrFunc>(call) => format!("substring({all}, fault)"),
+            // With a literal 0, DataFusion fails even for a null.
+            "sn" if literal(&call.args()[2]) == Some(&0_i64.into()) => return Ok(None),
             "sn" if is::<SplitPartFunc>(call) => format!("split_part({all}, fault)"),
             "ss" if is::<ReplaceFunc>(call) => self.made("replaced", &all),
             _ => return Ok(None),

@@ -131,6 +131,7 @@ async fn errors_are_datafusions_own() {
         ),
         ("substr(s, 1, k)", "k = -2"),
         ("split_part(s, ' ', k)", "k = 0"),
+        ("split_part(s, ' ', 0)", "s is null"),
         ("regexp_replace(s, '(', '')", "k = 0"),
     ] {
         both.same_error(&format!("select {expr} from t where {row}"))
