@@ -7,15 +7,21 @@ use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use object_store::{ObjectMeta, ObjectStore};
+use url::Url;
 
 /// In a store's URL, asks our registries for the store that the user registered.
 pub const UNWRAPPED: &str = "unwrapped";
 
 /// The store at `url` without our wrappers, which are made anew for each use.
 pub fn unwrapped_store(runtime: &RuntimeEnv, url: &ObjectStoreUrl) -> Result<Arc<dyn ObjectStore>> {
-    let mut url = AsRef::<url::Url>::as_ref(url).clone();
+    (runtime.object_store_registry).get_store(&unwrapped(url.as_ref()))
+}
+
+/// `url` with [`UNWRAPPED`].
+pub fn unwrapped(url: &Url) -> Url {
+    let mut url = url.clone();
     url.set_fragment(Some(UNWRAPPED));
-    runtime.object_store_registry.get_store(&url)
+    url
 }
 
 /// What tells the contents of a file from others that its path has had.

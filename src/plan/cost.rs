@@ -5,8 +5,6 @@ use std::sync::LazyLock;
 
 use datafusion::common::ColumnStatistics;
 use datafusion::common::utils::get_available_parallelism;
-use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
@@ -15,6 +13,8 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::lift::without_dynamic_filters;
 use super::node::{Plan, files_of};
+use super::top::top_k;
+use crate::array::VIEW_BYTES;
 use crate::device::Device;
 use crate::exec::{Filter, Flow, GpuScanExec, OperatorExec};
 use crate::scan::{Scan, Shares, TopK};
@@ -39,7 +39,7 @@ pub(super) enum Work {
 impl Work {
     fn rates(self) -> Rates {
         let (core, device) = match self {
-            Self::Decoding => (0.25e9, 4e9),
+            Self::Decoding => (0.18e9, 8e9),
             Self::Filtering => (0.2e9, 8e9),
             Self::Querying => (0.11e9, 14e9),
         };
@@ -47,6 +47,8 @@ impl Work {
     }
 }
 
+/// The bytes of Arrow that reach the host in a second.
+const DOWNLOAD_RATE: f64 = 25e9;
 /// What a scan on the device takes, however small.
 const SCAN_SECONDS: f64 = 0.002;
 /// The same for a join, an aggregate or a sort.
@@ -88,7 +90,22 @@ fn saving_on(scan: &Scan, work: Work, shares: Shares) -> f64 {
     let cores = cores.min(shares.cores).max(1);
     let bytes = bytes_to_read(scan);
     let on_host = bytes * shares.host / (rates.core * cores as f64);
-    on_host - bytes * shares.device / rates.device - SCAN_SECONDS
+    let mut on_device = bytes / rates.device;
+    if work == Work::Decoding {
+        on_device += slot_bytes(scan) / DOWNLOAD_RATE;
+    }
+    on_host - on_device * shares.device - SCAN_SECONDS
+}
+
+/// What the rows take in Arrow, but for text. Small files may hold very many.
+fn slot_bytes(scan: &Scan) -> f64 {
+    let config = scan.config();
+    let rows = config.statistics().num_rows.get_value().copied();
+    let rows = rows.unwrap_or(0).min(config.limit.unwrap_or(usize::MAX));
+    let types = scan.file_columns().into_iter();
+    let types = types.map(|column| config.file_schema().field(column).data_type());
+    let widths = types.map(|it| it.primitive_width().unwrap_or(VIEW_BYTES));
+    rows as f64 * widths.sum::<usize>() as f64
 }
 
 /// What a query would save, after pruning, if all of it stayed on the device. Its scans are pruned
@@ -138,23 +155,6 @@ impl MostSaved {
         }
         self.seconds > seconds
     }
-}
-
-/// What `sort` is to `scan`, if DataFusion has given the scan its dynamic filter.
-fn top_k(sort: &SortExec, scan: &Scan) -> Option<TopK> {
-    let predicate = scan.config().file_source.filter()?;
-    let (terms, id) = (
-        split_conjunction(&predicate),
-        sort.dynamic_expressions_produced().pop()?.expression_id(),
-    );
-    let filter = terms.iter().find(|term| term.expression_id() == id)?;
-    Some(TopK {
-        column: filter.children().first()?.downcast_ref::<Column>()?.index(),
-        is_descending: sort.expr().first().options.descending,
-        has_more_keys: sort.expr().len() > 1,
-        rows: sort.fetch()?,
-        is_filtered: terms.len() > 1,
-    })
 }
 
 /// The seconds saved by all that `plan` does on a warm device.

@@ -11,6 +11,7 @@ use datafusion::physical_plan::ExecutionPlan;
 
 use super::placement::place_plan;
 use super::regroup::regroup_scans;
+use super::top::add_cutoffs;
 use crate::exec::{GpuCustomExec, OperatorExec};
 use crate::options::{GpuMode, GpuOptions};
 
@@ -39,7 +40,7 @@ impl PhysicalOptimizerRule for GpuPlanRule {
         let is_placed = plan.exists(|node| Ok(node.is::<OperatorExec>()))?;
         let mut placed = Arc::clone(&plan);
         if options.mode != GpuMode::Off && !is_placed {
-            placed = regroup_scans(place_plan(placed, &options)?)?;
+            placed = regroup_scans(place_plan(add_cutoffs(placed)?, &options)?)?;
         }
         if !Arc::ptr_eq(&placed, &plan) {
             placed = SanityCheckPlan::new().optimize(placed, config)?;

@@ -9,6 +9,7 @@ mod node;
 mod placement;
 mod regroup;
 mod statistics;
+mod top;
 
 pub use self::device::GpuPlanRule;
 pub use self::placement::{check_forced_device, place_scan};

@@ -14,13 +14,14 @@ use datafusion::physical_expr::expressions::UnKnownColumn;
 use datafusion::physical_expr::{AcrossPartitions, Partitioning, PhysicalExpr};
 use datafusion::physical_plan::analyze::AnalyzeExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
-use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::execution_plan::{EmissionType, replace_children_if_necessary};
+use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use itertools::izip;
 
-use super::placement::Policy;
+use super::placement::{Above, Policy};
 use crate::exec::{GpuPartitionExec, GpuScanExec, GpuToHostExec};
 use crate::scan::Scan;
 
@@ -99,14 +100,13 @@ impl Node {
 
     /// A plan that keeps all the original's promises, on the device as far as can be.
     pub(super) fn finish(&self, policy: &Policy) -> Result<Plan> {
-        Ok(self.place(policy, None)?.0)
+        Ok(self.place(policy, Above::default())?.0)
     }
 
-    /// Also says whether the node itself is on the device. The `obstacle` is why the nearest node
-    /// above has no counterpart.
-    fn place(&self, policy: &Policy, obstacle: Option<&str>) -> Result<(Plan, bool)> {
+    /// Also says whether the node itself is on the device.
+    fn place(&self, policy: &Policy, above: Above) -> Result<(Plan, bool)> {
         let reason = match &self.counterpart {
-            Ok(ours) if !policy.pays(&ours.plan) => "the GPU would not be faster",
+            Ok(ours) if !policy.pays(&ours.plan, above) => "the GPU would not be faster",
             Ok(ours) => match self.restore(ours, policy)? {
                 Some(plan) => return Ok((plan, true)),
                 None => "the GPU would not keep the order or partitions of its rows",
@@ -117,18 +117,24 @@ impl Node {
         // These take only a query's results.
         let is_end = original.is::<ScalarSubqueryExec>() || original.is::<AnalyzeExec>();
         let reason = format!("{}: {reason}", original.name());
-        let obstacle = match self.counterpart {
-            _ if is_end => None,
-            Ok(_) => obstacle,
-            Err(_) => Some(reason.as_str()),
+        let is_streaming = original.pipeline_behavior() == EmissionType::Incremental;
+        let above = Above {
+            obstacle: match self.counterpart {
+                _ if is_end => None,
+                Ok(_) => above.obstacle,
+                Err(_) => Some(&reason),
+            },
+            // A scan's own limit is in its estimate.
+            stops_early: is_streaming
+                && (above.stops_early || original.is::<FilterExec>() && original.fetch().is_some()),
         };
-        let place = |scan: &Scan| Ok(policy.place(scan, obstacle));
+        let place = |scan: &Scan| Ok(policy.place(scan, above));
         if let Some(scan) = GpuScanExec::try_replace(original, place)? {
             return Ok((Arc::new(scan), false));
         }
         let mut children = Vec::new();
         for child in &self.children {
-            children.push(match child.place(policy, obstacle)? {
+            children.push(match child.place(policy, above)? {
                 (input, true) if !is_end => {
                     let reason = reason.clone();
                     Arc::new(GpuToHostExec { input, reason })

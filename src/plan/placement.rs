@@ -16,7 +16,7 @@ use super::cost::{
 use super::lower::lower;
 use super::node::{Plan, files_of};
 use crate::device::{Device, Module};
-use crate::exec::{GpuScanExec, MODULES, Placement, modules_of};
+use crate::exec::{Flow, GpuScanExec, MODULES, OperatorExec, Placement, modules_of};
 use crate::options::{GpuMode, GpuOptions};
 use crate::scan::Scan;
 
@@ -47,7 +47,7 @@ pub fn place_scan(scan: &Scan, options: &GpuOptions) -> Result<Placement> {
     if let Some(missing) = Device::known_missing(options.device) {
         return Ok(Placement::Host(missing));
     }
-    let placement = Policy::new(options).place(scan, None);
+    let placement = Policy::new(options).place(scan, Above::default());
     Ok(match placement {
         Placement::Device(ordinal) if options.mode == GpuMode::Auto => {
             if !Device::is_warm(ordinal)
@@ -165,6 +165,15 @@ fn warm(ordinal: usize, modules: impl FnOnce() -> Vec<&'static Module>) {
     });
 }
 
+/// What the host does with a scan's rows.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Above<'a> {
+    /// Why the nearest node has no counterpart.
+    pub(super) obstacle: Option<&'a str>,
+    /// Whether it may want only the first of them.
+    pub(super) stops_early: bool,
+}
+
 /// What may go on a device that is taken to be warm.
 pub(super) struct Policy<'a> {
     options: &'a GpuOptions,
@@ -188,16 +197,21 @@ impl<'a> Policy<'a> {
     }
 
     /// Whether to run a subtree on the device, given that its rows then go to the host.
-    pub(super) fn pays(&self, subtree: &Plan) -> bool {
-        self.is_forced() || saving(subtree) > 0.0
+    pub(super) fn pays(&self, subtree: &Plan, above: Above) -> bool {
+        let holds = |node: &Plan| {
+            let operator = node.downcast_ref::<OperatorExec>();
+            Ok(operator.is_some_and(|it| it.flow() == Flow::Holding))
+        };
+        let may_be_wasted = above.stops_early && !subtree.exists(holds).unwrap_or(false);
+        self.is_forced() || saving(subtree) > 0.0 && !may_be_wasted
     }
 
-    /// Where to decode a scan whose rows go to the host, perhaps because of an `obstacle`.
-    pub(super) fn place(&self, scan: &Scan, obstacle: Option<&str>) -> Placement {
+    /// Where to decode a scan whose rows go to the host.
+    pub(super) fn place(&self, scan: &Scan, above: Above) -> Placement {
         let pays = |work| scan_saving(scan, work) > 0.0;
-        Placement::Host(match obstacle {
+        Placement::Host(match above.obstacle {
             _ if scan.file_columns().is_empty() => NO_COLUMNS.into(),
-            _ if self.is_forced() || pays(Work::Decoding) => {
+            _ if self.is_forced() || pays(Work::Decoding) && !above.stops_early => {
                 return Placement::Device(self.ordinal());
             }
             _ if !pays(Work::Querying) => TOO_SMALL.into(),

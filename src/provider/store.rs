@@ -31,7 +31,7 @@ use super::local;
 use super::versions::{ensure_version, settle};
 use crate::format::errors::in_file;
 use crate::format::parquet::footer::MetadataReads;
-use crate::format::version::{UNWRAPPED, version};
+use crate::format::version::{UNWRAPPED, unwrapped, version};
 
 type StoreResult<T> = object_store::Result<T>;
 
@@ -71,7 +71,10 @@ impl ObjectStoreRegistry for CheckedStores {
     }
 
     fn get_store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
-        let inner = self.inner.get_store(url)?;
+        // A table's corrections include the session's, which would parse each footer once more.
+        // A user's own registry may know a store only by its exact URL.
+        let inner =
+            (self.inner.get_store(&unwrapped(url))).or_else(|_| self.inner.get_store(url))?;
         if url.fragment() == Some(UNWRAPPED) {
             return Ok(inner);
         }
@@ -171,7 +174,6 @@ fn store_error(error: DataFusionError) -> object_store::Error {
     }
 }
 
-// A table's store looks through the session's for the file system.
 impl fmt::Debug for CheckedStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(&self.inner, f)

@@ -92,7 +92,8 @@ impl DeviceDecoder {
         let Some(Reader { share, all }) = self.reader.as_deref() else {
             return self.most_bytes.max(1);
         };
-        let rounds = (Arc::strong_count(all) - 1) * self.in_flight;
+        // A round may outlive its scan, if the query ends early.
+        let rounds = (Arc::strong_count(all) - 1).max(1) * self.in_flight;
         (share.bytes() / (2 * rounds)).clamp(1, share.batch_bytes())
     }
 

@@ -1,6 +1,5 @@
 //! Tells the planner how much of a scan its statistics will leave, from what is in memory already.
 
-use std::cmp::Ordering;
 use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
@@ -11,7 +10,7 @@ use itertools::{Itertools, izip};
 use object_store::ObjectStore;
 use parquet::file::metadata::ParquetMetaData;
 
-use super::Scan;
+use super::{Scan, TopK};
 use crate::format::parquet::selection::ParquetSelection;
 use crate::format::parquet::{prune, statistics};
 use crate::format::zones::{ZonePruner, value_type};
@@ -23,17 +22,6 @@ const FEW_ROW_GROUPS: usize = 4;
 pub struct KnownFooter {
     pub store: Arc<dyn ObjectStore>,
     pub footer: Arc<ParquetMetaData>,
-}
-
-/// A sort with a limit, which on the host lets the scan below it skip what cannot be among its rows.
-pub struct TopK {
-    /// The first key's place in the table.
-    pub column: usize,
-    pub is_descending: bool,
-    pub has_more_keys: bool,
-    pub rows: usize,
-    /// Whether a filter comes first, so that a zone's bounds need not be among the rows sorted.
-    pub is_filtered: bool,
 }
 
 /// The parts of a scan's bytes, from 0 to 1, that each side would decode.
@@ -182,21 +170,10 @@ impl Scan {
 }
 
 impl TopK {
-    fn in_order(&self, min: ScalarValue, max: ScalarValue) -> Option<(ScalarValue, ScalarValue)> {
-        match self.is_descending {
-            _ if min.is_null() || max.is_null() => None,
-            true => Some((max, min)),
-            false => Some((min, max)),
-        }
-    }
-
     /// The share of the `zones` that begin before a value by which it has its rows: the earliest end
     /// of a zone or, since each zone's first value is a row, the first value of one far enough on.
     fn share_of(&self, zones: &[Zone]) -> f64 {
-        let order = |a: &&ScalarValue, b: &&ScalarValue| {
-            let (a, b) = if self.is_descending { (b, a) } else { (a, b) };
-            a.try_cmp(b).unwrap_or(Ordering::Equal)
-        };
+        let order = |a: &&ScalarValue, b: &&ScalarValue| self.compare(a, b);
         let bounds = zones.iter().filter_map(|zone| zone.bounds.as_ref());
         let mut firsts = bounds.clone().map(|(first, _)| first).sorted_by(order);
         let far_enough = firsts.nth(self.rows).filter(|_| !self.is_filtered);

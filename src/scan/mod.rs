@@ -17,6 +17,7 @@ mod on_host;
 mod open;
 mod output;
 mod parquet;
+mod top;
 mod verify;
 #[cfg(feature = "vortex")]
 mod vortex;
@@ -40,10 +41,11 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use itertools::Itertools;
 
 pub use self::device::DeviceDecoder;
-pub use self::estimate::{KnownFooter, Shares, TopK};
+pub use self::estimate::{KnownFooter, Shares};
 use self::files::FileQueues;
 pub use self::metrics::ScanMetrics;
 use self::open::{OpenFile, Prune};
+pub use self::top::TopK;
 use crate::compute::expr::Place;
 use crate::device::in_task;
 use crate::format::errors::{catch_damage_async, in_file};

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, make_comparator};
+use arrow::array::{Array, ArrayRef, UInt64Array, make_comparator};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{Field, SchemaRef};
 use datafusion::common::stats::Precision;
@@ -167,6 +167,12 @@ pub fn bounds_of(
     zones
         .map(|at| value(&min, at).zip(value(&max, at)))
         .collect()
+}
+
+/// The same column's nulls in each, where that is known.
+pub fn null_counts_of(metadata: &Metadata, name: &str, groups: &[usize]) -> Option<UInt64Array> {
+    let zones = ColumnStatistics::new(metadata, name)?.of_row_groups(groups);
+    Some(zones.ok()?.nulls)
 }
 
 /// Those of `tied` that may begin with the value on which the zone before them ends, or `None` if

@@ -60,7 +60,7 @@ async fn session() -> SessionContext {
     let ctx = Side::Device.session();
     for (name, rows, bytes) in [
         ("tiny", 10, 1_000),
-        ("little", 100_000, 800_000),
+        ("little", 10_000_000, 800_000),
         ("modest", 1_000_000, 10_000_000),
         ("large", 10_000_000, 1_000_000_000),
         ("huge", 10_000_000_000, 100_000_000_000),
@@ -91,6 +91,15 @@ async fn a_small_table_goes_where_its_query_does() {
 async fn a_filter_is_reason_enough_for_the_device() {
     let plan = plan(&session().await, "select b from large where a = 7").await;
     assert_mentions(&plan, &["GpuFilterExec"]);
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "the GPU path needs Linux")]
+async fn rows_for_the_host_are_decoded_on_the_device_unless_few_may_be_wanted() {
+    let ctx = session().await;
+    assert_mentions(&plan(&ctx, "select * from large").await, &["decode=device"]);
+    let first = plan(&ctx, "select * from large where a = 7 limit 3").await;
+    assert_mentions(&first, &["decode=host", "as soon as it has enough"]);
 }
 
 #[tokio::test]

@@ -25,6 +25,7 @@ on_both_sides!(
     pages_are_pruned_beside_nested_columns,
     one_field_of_a_struct_reads_only_its_leaves,
     a_limit_reads_only_the_first_pages,
+    the_first_rows_in_an_order_are_read_from_the_row_groups_that_must_hold_them,
     floats_prune_where_nan_cannot_match,
     a_join_prunes_its_probe_side,
     a_footer_is_read_once_and_indexes_only_when_of_use,
@@ -111,6 +112,41 @@ async fn pruned_files_are_not_read(side: Side) {
     assert!(ran.metric("files_pruned") >= 1);
     let reads = table.store.take_reads();
     assert!(reads.iter().all(|(path, _)| path.as_ref() == "t/1.parquet"));
+}
+
+async fn the_first_rows_in_an_order_are_read_from_the_row_groups_that_must_hold_them(side: Side) {
+    // The first and the last of the three row groups have two values each.
+    let is_known = |row: &i64| row / GROUP_ROWS == 1 || row % GROUP_ROWS < 2;
+    let sparse = (0..ROWS).map(|row| Some(row).filter(is_known));
+    let rows = batch([("id", integers(0..ROWS)), ("v", integers(sparse))]);
+    let (folder, stock) = (Folder::of(&rows, large_pages()), stock());
+    let ours = side.table(&folder).await;
+    create_table(&stock, &folder.path("")).await.unwrap();
+    for (rest, bound) in [
+        ("order by id desc limit 3", Some("id@0 >= 120000")),
+        ("order by id limit 2 offset 59999", Some("id@0 <= 119999")),
+        ("order by v limit 2", Some("v@1 <= 1 ")),
+        ("order by v limit 3", Some("v@1 <= 119999")),
+        (
+            "order by v desc, id limit 9",
+            Some("v@1 >= 60000 OR v@1 IS NULL"),
+        ),
+        ("order by v, id limit 60003", None),
+        ("where id % 2 = 5 or id = 7 order by id desc limit 3", None),
+        ("order by -id limit 3", None),
+    ] {
+        let sql = format!("select id, v from t {rest}");
+        let plan = assert_same_rows(&ours, &stock, &sql).await.explain();
+        let predicate = plan.split(" predicate=").last().unwrap();
+        let before_filter = predicate.split("DynamicFilter").next().unwrap();
+        match bound {
+            Some(bound) => assert_mentions(before_filter, &[bound]),
+            None => assert!(
+                !before_filter.contains("<=") && !before_filter.contains(">="),
+                "{plan}"
+            ),
+        }
+    }
 }
 
 async fn pruned_row_groups_are_not_read(side: Side) {

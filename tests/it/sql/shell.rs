@@ -160,3 +160,21 @@ fn force_decodes_on_the_device() {
     assert_eq!((status, err.as_str()), (0, ""));
     assert_mentions(&out, &["decode=device 0", "pages_decoded_on_host=0"]);
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn rounds_that_outlive_their_query_end_quietly() {
+    let layout = super::support::paged(20_000, 5000).set_dictionary_enabled(false);
+    let folder = Folder::of(&batch([("a", integers(0..800_000))]), layout);
+    let first = format!(
+        "select a from '{}' where a % 7 = 1 limit 1;",
+        folder.path("")
+    );
+    let input = format!(
+        "set gpu.mode = force; set gpu.cache_size = 0; set gpu.memory_limit = '4M';
+         set datafusion.execution.target_partitions = 8; {}",
+        first.repeat(5)
+    );
+    let (status, _, errors) = outcome(crate::gpu::command(binary()), &["-q"], &input);
+    assert_eq!((status, errors.as_str()), (0, ""));
+}
