@@ -27,6 +27,17 @@ TPCH_RUNS = 3
 RUNS = 5
 ENOUGH_MS = 1000 * float(os.environ.get("SECONDS_A_CASE", 10))
 
+# In version 26.10, the benchmark expects an option that its in-memory engine is not given.
+POLARS_BENCHMARK = """
+import runpy, polars
+make = polars.GPUEngine.__init__
+def with_options(engine, **options):
+    make(engine, **options)
+    engine.config.setdefault("executor_options", {})
+polars.GPUEngine.__init__ = with_options
+runpy.run_module("cudf_polars.streaming.benchmarks.pdsh", run_name="__main__")
+"""
+
 Work = Callable[[], object]
 
 
@@ -93,7 +104,7 @@ def polars_tpch(folder: Path) -> None:
     # Its faster engine needs all of a query's data to fit on the card.
     frontend = "in-memory" if scale <= 10 else "spmd"
     with tempfile.NamedTemporaryFile("r") as results:
-        benchmark = [sys.executable, "-m", "cudf_polars.streaming.benchmarks.pdsh", "all"]
+        benchmark = [sys.executable, "-c", POLARS_BENCHMARK, "all"]
         benchmark += ["--path", str(folder), "--scale", f"{scale:g}", "--frontend", frontend]
         benchmark += ["--iterations", str(1 + TPCH_RUNS), "--output", results.name]
         subprocess.run([*benchmark, "--no-print-results"], check=True, stdout=sys.stderr)
@@ -129,13 +140,14 @@ def lineitem_files(folder: Path) -> None:
 def start_cudf() -> Callable[[str, Work], None]:
     """Gives cuDF a pool of memory, as it is fastest, and returns what times a case."""
     import rmm
+    from rmm.pylibrmm.stream import DEFAULT_STREAM
 
     rmm.reinitialize(pool_allocator=True)
 
     def time_case(case: str, work: Work) -> None:
         def finished() -> None:
             work()
-            rmm.pylibrmm.stream.DEFAULT_STREAM.synchronize()
+            DEFAULT_STREAM.synchronize()
 
         print_case(case, first_and_median(finished, RUNS)[1], "cuDF")
 
@@ -190,6 +202,9 @@ def cudf_partition(_: Path) -> None:
 
 
 def main() -> None:
+    # cuDF reads the page cache fastest through many threads of its own.
+    os.environ.setdefault("KVIKIO_COMPAT_MODE", "on")
+    os.environ.setdefault("KVIKIO_NTHREADS", str(os.cpu_count()))
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     for run in (duckdb_tpch, polars_tpch, duckdb_wide, lineitem_files, cudf_scan, cudf_partition):

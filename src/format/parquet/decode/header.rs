@@ -1,9 +1,8 @@
 //! Page headers. The parquet crate keeps its parser private, so this reads the few integers that
 //! are needed, and holds them against what a page can be.
 
-use std::ops::Range;
-
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use datafusion::common::{Result, exec_datafusion_err, exec_err, not_impl_err};
 use parquet::basic::{Compression, Type as Physical};
@@ -48,18 +47,28 @@ pub(super) struct HeaderReader<'a> {
     shared: &'a Source,
     own: Option<Source>,
     window: Vec<u8>,
+    /// Where that is in the file.
+    window_start: u64,
+    is_after_small_page: bool,
     reads: usize,
 }
 
 impl<'a> HeaderReader<'a> {
     /// More reads than this are worth a descriptor of their own.
     const FEW_READS: usize = 12;
+    /// Copying a page of up to this size takes less time than another read would.
+    const SMALL_PAGE: u32 = 4 << 10;
+    const MANY_PAGES: u64 = 32 << 10;
+    /// Only a header with long statistics is longer.
+    const ONE_HEADER: u64 = 256;
 
     pub(super) fn new(source: &'a Source) -> Self {
         Self {
             shared: source,
             own: None,
             window: Vec::new(),
+            window_start: 0,
+            is_after_small_page: false,
             reads: 0,
         }
     }
@@ -70,23 +79,37 @@ impl<'a> HeaderReader<'a> {
         chunk: &ColumnChunkMetaData,
         within: Range<u64>,
     ) -> Result<PageHeader> {
+        let left = within.end - within.start;
+        let mut len = match self.is_after_small_page {
+            true => Self::MANY_PAGES,
+            false => Self::ONE_HEADER,
+        };
+        let mut header = PageHeader::parse(self.held(&within))?;
+        while header.is_none() && self.held(&within).len() < left as usize {
+            self.fill(within.start, len.min(left) as usize)?;
+            (header, len) = (PageHeader::parse(&self.window)?, len * 8);
+        }
+        let header = header.map_or_else(past_the_end, Ok)?;
+        self.is_after_small_page = header.stored_size <= Self::SMALL_PAGE;
+        header.check(chunk, left).map(|()| header)
+    }
+
+    /// As much of the start of `range` as the window has.
+    fn held(&self, range: &Range<u64>) -> &[u8] {
+        let skipped = range.start.checked_sub(self.window_start);
+        let held = skipped.and_then(|at| self.window.get(at as usize..));
+        let held = held.unwrap_or_default();
+        &held[..held.len().min((range.end - range.start) as usize)]
+    }
+
+    fn fill(&mut self, start: u64, len: usize) -> Result<()> {
         self.reads += 1;
         if self.reads == Self::FEW_READS {
             self.own = self.shared.for_one_thread();
         }
-        let source = self.own.as_ref().unwrap_or(self.shared);
-        let left = within.end - within.start;
-        // Only a header with long statistics needs a second read.
-        let mut len = 256;
-        loop {
-            self.window.resize(left.min(len) as usize, 0);
-            source.read(within.start, &mut self.window)?;
-            match PageHeader::parse(&self.window)? {
-                Some(header) => return header.check(chunk, left).map(|()| header),
-                None if len < left => len *= 8,
-                None => return past_the_end(),
-            }
-        }
+        self.window.resize(len, 0);
+        self.window_start = start;
+        (self.own.as_ref().unwrap_or(self.shared)).read(start, &mut self.window)
     }
 }
 
