@@ -25,7 +25,7 @@ TPCH_TABLES = ["customer", "lineitem", "nation", "orders", "part", "partsupp", "
 SUPPLIERS_AT_SCALE_1 = 10_000
 TPCH_RUNS = 3
 RUNS = 5
-ENOUGH_MS = 1000 * float(os.environ.get("SECONDS_A_CASE", 10))
+ENOUGH_MS = 1000 * float(os.environ.get("SECONDS_A_CASE", "10"))
 
 # In version 26.10, the benchmark expects an option that its in-memory engine is not given.
 POLARS_BENCHMARK = """

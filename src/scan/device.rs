@@ -122,7 +122,8 @@ impl DeviceDecoder {
         &self,
         files: BoxStream<'static, Result<(T, Selection<F>)>>,
     ) -> BoxStream<'static, Result<Tagged<T, F>>> {
-        let mut gathering = Gathering::new(self.most_bytes() / 4, self.most_files);
+        // On a large card that is two row groups of a wide table. Zstandard takes as long for one.
+        let mut gathering = Gathering::new(self.most_bytes() / 3, self.most_files);
         let ends = files.map_ok(Some).chain(stream::iter([Ok(None)]));
         let rounds = ends.map_ok(move |file| match file {
             Some((tag, selection)) => gathering.add(&tag, &selection),

@@ -139,3 +139,23 @@ async fn a_footer_past_the_limits_is_refused() {
         .unwrap();
     assert_mentions(&error.to_string(), &["t.vortex", "rows, and the limit is"]);
 }
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_footer_past_the_limit_is_refused() {
+    use std::os::unix::fs::FileExt;
+
+    use crate::sql::support::{Folder, Side, error, run};
+
+    let (folder, ctx) = (Folder::new(), Side::Host.session());
+    let bytes = Writer::Default.write(&batch([("a", integers(0..9))])).await;
+    folder.put("t.vortex", &bytes);
+    let path = folder.path("t.vortex");
+    let create = format!("create external table t stored as vortex location '{path}'");
+    run(&ctx, &create).await;
+    // The copy's end says that the footer starts in the original, before a hole.
+    let file = std::fs::File::options().write(true).open(path).unwrap();
+    file.write_all_at(&bytes, 300 << 20).unwrap();
+    let error = error(&ctx, "select sum(a) from t").await;
+    assert_mentions(&error, &["t.vortex", "footer", "the limit is"]);
+}
