@@ -31,7 +31,7 @@ shared! {
 
 pub(crate) static MODULE: Module = Module {
     source: source!("finish.cu"),
-    headers: &values::headers_with!(TABLES, super::TABLES, FLOAT_SUMS, FLOATS,),
+    headers: &values::headers_with!(TABLES, super::TABLES, FLOAT_SUMS, FLOATS),
 };
 static ROUND_SUMS: Kernel = MODULE.kernel("round_sums");
 static FIND_VARIANCES: Kernel = MODULE.kernel("find_variances");

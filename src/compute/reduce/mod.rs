@@ -90,7 +90,7 @@ const FLOAT_SUMS: Header = source!("float_sum.cuh");
 
 pub(crate) static MODULE: Module = Module {
     source: source!("reduce.cu"),
-    headers: &values::headers_with!(TABLES, FLOAT_SUMS, FLOATS,),
+    headers: &values::headers_with!(TABLES, FLOAT_SUMS, FLOATS),
 };
 static FIND_WINDOWS: Kernel = MODULE.kernel("find_windows");
 static ACCUMULATE: Kernel = MODULE.kernel("accumulate");
