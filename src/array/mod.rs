@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
+use datafusion::common::Result;
 use itertools::Itertools;
 
 pub use batch::DeviceBatch;
@@ -29,7 +30,7 @@ pub use batches::DeviceBatches;
 pub(crate) use strings::MODULE as STRINGS_MODULE;
 pub(crate) use upload::fixed_width;
 
-use crate::device::DeviceBuffer;
+use crate::device::{DeviceBuffer, Stream};
 
 /// The size of one string view, in bytes.
 pub const VIEW_BYTES: usize = 16;
@@ -151,6 +152,15 @@ impl Bitmap {
 }
 
 impl Offsets {
+    /// Waits for the offset at `index`.
+    pub(crate) fn read(&self, stream: &Stream, index: usize) -> Result<i64> {
+        let slot = self.buffer.slice(scaled(&(index..index + 1), self.width));
+        Ok(match self.width {
+            4 => stream.read::<i32>(&slot)?[0].into(),
+            _ => stream.read::<i64>(&slot)?[0],
+        })
+    }
+
     fn slice(&self, rows: &Range<usize>) -> Self {
         let buffer = self
             .buffer

@@ -33,12 +33,7 @@ pub(crate) fn item_range(stream: &Stream, lists: &DeviceArray) -> Result<Range<u
     let Layout::List { offsets, .. } = &lists.layout else {
         return internal_err!("A column of type {} has no offsets", lists.data_type);
     };
-    let offset = |row: usize| {
-        let slot = (offsets.buffer).slice(row * offsets.width..(row + 1) * offsets.width);
-        let bytes = stream.read::<u8>(&slot);
-        bytes.map(|bytes| bytes.iter().rfold(0, |all, it| all << 8 | usize::from(*it)))
-    };
-    Ok(offset(0)?..offset(lists.len)?)
+    Ok(offsets.read(stream, 0)? as usize..offsets.read(stream, lists.len)? as usize)
 }
 
 /// The items in a part of the [`item_range`], but for those that a null hides, and their rows.

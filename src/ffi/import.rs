@@ -9,7 +9,7 @@ use datafusion::common::{Result, exec_err};
 use itertools::{Itertools, izip};
 
 use super::{ArrowDeviceArray, CUDA};
-use crate::array::{DeviceArray, DeviceBatch, Layout};
+use crate::array::{DeviceArray, DeviceBatch, Layout, Offsets};
 use crate::compute::arrow_layout::{ArrayParts, Shape};
 use crate::compute::column::row_count;
 use crate::device::{Device, DeviceBuffer, Lender, Stream};
@@ -207,11 +207,8 @@ impl Import<'_> {
     }
 
     fn last_offset(&self, offsets: &DeviceBuffer, width: usize) -> Result<usize> {
-        let last = offsets.slice(offsets.len() - width..offsets.len());
-        size_of_buffer(match width {
-            4 => self.stream.read::<i32>(&last)?[0].into(),
-            _ => self.stream.read::<i64>(&last)?[0],
-        })
+        let (buffer, last) = (offsets.clone(), offsets.len() / width - 1);
+        size_of_buffer(Offsets { buffer, width }.read(self.stream, last)?)
     }
 
     /// Some producers keep these on the device, and others on the host.

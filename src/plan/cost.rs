@@ -12,11 +12,11 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::lift::without_dynamic_filters;
-use super::node::{Plan, files_of};
+use super::node::{Plan, files_of, holds_rows};
 use super::top::top_k;
 use crate::array::VIEW_BYTES;
 use crate::device::Device;
-use crate::exec::{Filter, Flow, GpuScanExec, OperatorExec};
+use crate::exec::{Filter, GpuScanExec, OperatorExec};
 use crate::scan::{Scan, Shares, TopK};
 
 /// File bytes that one core, and the device, get through in a second.
@@ -165,9 +165,8 @@ pub(super) fn saving(plan: &Plan) -> f64 {
                 .host_reason()
                 .map_or_else(|| scan_saving(scan.scan(), work), |_| 0.0);
         }
-        let operator = plan.downcast_ref::<OperatorExec>();
-        let holds = operator.is_some_and(|it| it.flow() == Flow::Holding);
-        let work = match operator {
+        let holds = holds_rows(plan);
+        let work = match plan.downcast_ref::<OperatorExec>() {
             None => Work::Decoding,
             Some(_) if holds => Work::Querying,
             Some(it) if it.name() == Filter::NAME => work.max(Work::Filtering),

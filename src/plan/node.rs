@@ -22,10 +22,15 @@ use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use itertools::izip;
 
 use super::placement::{Above, Policy};
-use crate::exec::{GpuPartitionExec, GpuScanExec, GpuToHostExec};
+use crate::exec::{Flow, GpuPartitionExec, GpuScanExec, GpuToHostExec, OperatorExec};
 use crate::scan::Scan;
 
 pub(super) type Plan = Arc<dyn ExecutionPlan>;
+
+/// Whether `node` is a join, an aggregate or a sort on the device.
+pub(super) fn holds_rows(node: &Plan) -> bool {
+    (node.downcast_ref::<OperatorExec>()).is_some_and(|it| it.flow() == Flow::Holding)
+}
 
 pub(super) struct Node {
     pub(super) original: Plan,

@@ -14,9 +14,9 @@ use super::cost::{
     COMPILING_SECONDS, MostSaved, Work, pruned_saving, saving, scan_saving, starting_seconds,
 };
 use super::lower::lower;
-use super::node::{Plan, files_of};
+use super::node::{Plan, files_of, holds_rows};
 use crate::device::{Device, Module};
-use crate::exec::{Flow, GpuScanExec, MODULES, OperatorExec, Placement, modules_of};
+use crate::exec::{GpuScanExec, MODULES, Placement, modules_of};
 use crate::options::{GpuMode, GpuOptions};
 use crate::scan::Scan;
 
@@ -198,11 +198,8 @@ impl<'a> Policy<'a> {
 
     /// Whether to run a subtree on the device, given that its rows then go to the host.
     pub(super) fn pays(&self, subtree: &Plan, above: Above) -> bool {
-        let holds = |node: &Plan| {
-            let operator = node.downcast_ref::<OperatorExec>();
-            Ok(operator.is_some_and(|it| it.flow() == Flow::Holding))
-        };
-        let may_be_wasted = above.stops_early && !subtree.exists(holds).unwrap_or(false);
+        let may_be_wasted =
+            above.stops_early && !subtree.exists(|node| Ok(holds_rows(node))).unwrap_or(false);
         self.is_forced() || saving(subtree) > 0.0 && !may_be_wasted
     }
 

@@ -61,7 +61,7 @@ shared! {
 
 pub(super) static MODULE: Module = Module {
     source: source!("dense.cu"),
-    headers: &values::headers_with!(TABLES, super::TABLES,),
+    headers: &values::headers_with!(TABLES, super::TABLES),
 };
 static MARK_PLACES: Kernel = MODULE.kernel("mark_places");
 static COUNT_PLACES: Kernel = MODULE.kernel("count_places");

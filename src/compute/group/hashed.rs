@@ -38,7 +38,7 @@ shared! {
 
 pub(super) static MODULE: Module = Module {
     source: source!("hashed.cu"),
-    headers: &values::headers_with!(TABLES, super::TABLES,),
+    headers: &values::headers_with!(TABLES, super::TABLES),
 };
 static INSERT_ROWS: Kernel = MODULE.kernel("insert_rows");
 static FIND_FIRST_ROWS: Kernel = MODULE.kernel("find_first_rows");
